@@ -1,7 +1,11 @@
 /* What group(), hold(), read_lock() and write_lock() return: an Entry, reusable and thread-safe. */
 #include "binding.h"
 
+#include <fcntl.h>
 #include <structmember.h>
+#include <unistd.h>
+
+#define LOWEST_TOKEN 32 /* scripts redirect 0 to 9 as they please */
 
 static Enterable *spare;
 
@@ -76,8 +80,24 @@ static Claim *own_claim(Enterable *hold)
     return claim;
 }
 
-/* Moves the caller's hold to a new life, which lasts while anyone has the first descriptor open. */
-static PyObject *hold_lend(Enterable *hold, PyObject *Py_UNUSED(unused))
+static int keep_copy(PyObject *tokens, int fd)
+{
+    int copy = fcntl(fd, F_DUPFD_CLOEXEC, LOWEST_TOKEN);
+    if (copy < 0)
+        return -errno;
+    PyObject *number = PyLong_FromLong(copy);
+    int result = !number || PyList_Append(tokens, number) ? -ENOMEM : 0;
+    Py_XDECREF(number);
+    if (result) {
+        PyErr_Clear();
+        close(copy);
+    }
+    return result;
+}
+
+/* Moves the caller's hold to a new life, which lasts while anyone has the first token open. The tokens
+ * are descriptors, and go into the caller's list, since an interrupt could lose a result. */
+static PyObject *hold_lend(Enterable *hold, PyObject *tokens)
 {
     Claim *claim = own_claim(hold);
     uint64_t life;
@@ -87,8 +107,12 @@ static PyObject *hold_lend(Enterable *hold, PyObject *Py_UNUSED(unused))
     int fd = segment_token(segment, &life);
     if (fd < 0)
         return raise_errno(claim->attachment->name, fd);
+    int result = keep_copy(tokens, fd);
+    close(fd);
+    if (result || (segment->tripwire_fd >= 0 && (result = keep_copy(tokens, segment->tripwire_fd))))
+        return raise_errno(claim->attachment->name, result);
     STORE(claim->seat->life, life);
-    return Py_BuildValue("ii", fd, segment->tripwire_fd);
+    Py_RETURN_NONE;
 }
 
 static PyObject *hold_name_job(Enterable *hold, PyObject *number)
@@ -116,21 +140,34 @@ static PyObject *leave_to_token(Claim *claim)
     Py_RETURN_NONE;
 }
 
-static PyObject *hold_take_back(Enterable *hold, PyObject *job_died)
+static PyObject *take_back(Enterable *hold, bool job_died)
 {
     Claim *claim = own_claim(hold);
     if (!claim)
         return NULL;
-    if (job_died == Py_True && claim->depth == 1 && !claim->inner)
+    if (job_died && claim->depth == 1 && !claim->inner)
         return leave_to_token(claim);
     Segment *segment = &claim->attachment->segment;
     Seat *seat = claim->seat;
     STORE(seat->life, segment->life);
-    int result = job_died != Py_True ? 0 : UNTIL_GUARDED(hold->entry.handle, claim->attachment, NEVER,
-                                                         seat_mark_abandoned(segment, seat));
+    int result = !job_died ? 0 : UNTIL_GUARDED(hold->entry.handle, claim->attachment, NEVER,
+                                               seat_mark_abandoned(segment, seat));
     POKE(seat->pid, process.pid);
     seat_sign(seat, &claim->owner, claim->rules & RULE_OWNED || claim->scoped ? FLAG_OWNED : 0);
     return result < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* One call, so that no interrupt leaves a token open. They close last: until then the hold lives by them. */
+static PyObject *hold_take_back(Enterable *hold, PyObject *args)
+{
+    PyObject *tokens;
+    int job_died;
+    if (!PyArg_ParseTuple(args, "O!p", &PyList_Type, &tokens, &job_died))
+        return NULL;
+    PyObject *result = take_back(hold, job_died);
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tokens); index++)
+        close((int)PyLong_AsLong(PyList_GET_ITEM(tokens, index)));
+    return result;
 }
 
 PyTypeObject HoldType = {
@@ -146,9 +183,9 @@ PyTypeObject HoldType = {
         METHOD("__reduce__", hold_reduce, METH_NOARGS, NULL),
         METHOD("__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL),
         METHOD("_sponsored", hold_sponsored, METH_O, NULL),
-        METHOD("_lend", hold_lend, METH_NOARGS, NULL),
+        METHOD("_lend", hold_lend, METH_O, NULL),
         METHOD("_name_job", hold_name_job, METH_O, NULL),
-        METHOD("_take_back", hold_take_back, METH_O, NULL),
+        METHOD("_take_back", hold_take_back, METH_VARARGS, NULL),
         {NULL}},
     .tp_members = (PyMemberDef[]){
         {"_handle", T_OBJECT, offsetof(Enterable, entry.handle), READONLY, NULL},

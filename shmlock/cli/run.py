@@ -10,7 +10,7 @@ import time
 
 from ..errors import LockTimeout, MismatchError, SegmentError
 from ..locks.group_lock import GroupLock
-from ..locks.jobs import barging_if_nested, job_under
+from ..locks.jobs import barging_if_nested, run_job
 from ..locks.lock import Lock, RLock
 from ..locks.rwlock import RWLock
 from ..locks.semaphore import Semaphore
@@ -72,8 +72,7 @@ def _given_environment() -> dict[bytes, bytes]:
 
 def _execute(hold: Hold[Any], entered: object, argv: list[str], options: Options, relay: Relay) -> int:
     try:
-        with job_under(hold, entered, argv, options.slot_env, _given_environment(), close_fds=False) as job:
-            return relay.wait_for(job)
+        return run_job(hold, entered, relay.wait_for, argv, options.slot_env, _given_environment(), close_fds=False)
     except SegmentError:
         raise
     except OSError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import subprocess
 
@@ -14,15 +13,15 @@ from .semaphore import Permit, Semaphore
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping, Sequence
-    from typing import Any
+    from collections.abc import Callable, Iterator, Mapping, Sequence
+    from typing import Any, TypeVar
 
+    _T = TypeVar("_T")
     _Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 _ABANDONED = "SHMLOCK_ABANDONED"
 _SLOT = "SHMLOCK_SLOT"
 _INSIDE = "SHMLOCK_INSIDE"
-_LOWEST_DESCRIPTOR = 32  # scripts redirect 0 to 9 as they please
 
 
 def _membership(hold: Hold[Any]) -> str | None:
@@ -61,46 +60,46 @@ def _inheritable_descriptors() -> Iterator[int]:
                 yield fd
 
 
-def _start(argv: Any, tokens: tuple[int, int], options: dict[str, Any]) -> subprocess.Popen[Any]:
+def run_job(
+    hold: Hold[Any],
+    entered: object,
+    attend: Callable[[subprocess.Popen[Any]], _T],
+    argv: Any,
+    slot_env: str | None,
+    env: Mapping[Any, Any],
+    **options: Any,
+) -> _T:
+    """For inside `with hold as entered`. Starts a job that shares the hold, and kills it if `attend(job)` raises.
+
+    It is no context manager, since Ctrl-C in one's own code would release the hold with the job running.
+    """
+    options["env"] = _environment(hold, entered, slot_env, env)
     passed = [*options.pop("pass_fds", ())]
     if not options.pop("close_fds", True):  # which Popen does not allow beside pass_fds
         passed += _inheritable_descriptors()
-    with contextlib.ExitStack() as copies:
-        for fd in tokens:
-            if fd >= 0:
-                passed.append(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR))
-                copies.callback(os.close, passed[-1])
-        return subprocess.Popen(argv, pass_fds=passed, **options)
-
-
-@contextlib.contextmanager
-def job_under(
-    hold: Hold[Any], entered: object, argv: Any, slot_env: str | None, env: Mapping[Any, Any], **options: Any
-) -> Iterator[subprocess.Popen[Any]]:
-    """For inside `with hold as entered`. Starts a job that shares the hold; an exception in the block kills it."""
-    options["env"] = _environment(hold, entered, slot_env, env)
-    ended_by_itself = False  # an interrupt inside Popen may leave a job running that we never hear of
-    tokens = hold._lend()
+    tokens: list[int] = []
+    may_be_running = False  # an interrupt inside Popen may leave a job that we never hear of
     try:
+        hold._lend(tokens)
         try:
-            job = _start(argv, tokens, options)
+            may_be_running = True
+            job = subprocess.Popen(argv, pass_fds=passed + tokens, **options)
         except (OSError, IndexError, TypeError, ValueError, subprocess.SubprocessError) as error:
-            ended_by_itself = not isinstance(error, TimeoutError)  # which only a signal handler raises here
+            may_be_running = isinstance(error, TimeoutError)  # which only a signal handler raises here
             raise
         try:
             with job:
                 try:
                     hold._name_job(job.pid)
-                    yield job
+                    return attend(job)
                 except BaseException:
                     job.kill()
                     job.wait()
                     raise
         finally:
-            ended_by_itself = job.returncode is not None and job.returncode >= 0
+            may_be_running = job.returncode is None or job.returncode < 0  # what a killed job started may live on
     finally:
-        hold._take_back(not ended_by_itself)
-        os.close(tokens[0])  # not before: until then the hold is alive by this descriptor alone
+        hold._take_back(tokens, may_be_running)
 
 
 def _checked_hold(hold: object, slot_env: str | None) -> Hold[Any]:
@@ -142,12 +141,13 @@ def run(
         if options.get(stream) is not None:
             raise ValueError(f"{stream} cannot be given beside {'input' if stream == 'stdin' else 'capture_output'}")
         options[stream] = subprocess.PIPE
-    with (
-        hold as entered,
-        job_under(hold, entered, argv, slot_env, os.environ if env is None else env, **options) as job,
-    ):
+
+    def attend(job: subprocess.Popen[Any]) -> subprocess.CompletedProcess[Any]:
         output, errors = job.communicate(input, timeout)
-    completed = subprocess.CompletedProcess(job.args, job.returncode, output, errors)
+        return subprocess.CompletedProcess(job.args, job.returncode, output, errors)
+
+    with hold as entered:
+        completed = run_job(hold, entered, attend, argv, slot_env, os.environ if env is None else env, **options)
     if check:
         completed.check_returncode()
     return completed

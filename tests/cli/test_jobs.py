@@ -1,10 +1,13 @@
+import itertools
 import os
 import signal
 import subprocess
+import sys
 
+import psutil
 import pytest
 from commands import UNTIL_TOLD
-from harness import wait_until
+from harness import PATIENCE, wait_until
 
 import shmlock
 
@@ -92,3 +95,45 @@ def test_the_hold_ends_with_the_job_when_the_caller_is_ended(children, name, num
     if number == signal.SIGKILL:
         caller.write_line()
     assert wait_until(lambda: lock.abandoned).pid == job
+
+
+def interrupt_at_call(count):
+    """Python takes a signal as a function begins and as a call returns. This raises one at the `count`th of those."""
+    calls = itertools.count()
+
+    def profile(frame, event, argument):
+        caller = frame if event == "c_return" else frame.f_back
+        is_ours = caller.f_code.co_filename.endswith(("shmlock/locks/jobs.py", "contextlib.py"))
+        is_with = getattr(argument, "__name__", "") in ("__enter__", "__exit__")  # which takes no signal
+        if is_ours and event in ("call", "c_return") and not is_with and next(calls) == count:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+
+
+@pytest.mark.parametrize("argv", [["true"], ["cat"]], ids=["ends", "times out"])
+def test_ctrl_c_at_any_call_keeps_the_hold_for_as_long_as_the_job(children, argv):
+    def jobs():
+        return [job for job in psutil.Process().children() if job.status() != psutil.STATUS_ZOMBIE]
+
+    def interrupt_each():
+        lock = shmlock.Lock()
+        descriptors = len(os.listdir("/proc/self/fd"))
+        for count in itertools.count():
+            stdin, keep_open = os.pipe()
+            try:
+                interrupt_at_call(count)
+                shmlock.run(lock, argv, env={}, stdin=stdin, timeout=0 if argv == ["cat"] else None)
+            except KeyboardInterrupt:  # inside this block its traceback keeps every frame alive
+                wait_until(lambda: lock.locked() or not jobs())
+                os.close(keep_open)
+                os.close(stdin)
+                assert lock.acquire(timeout=PATIENCE), count
+                lock.release()
+                assert len(os.listdir("/proc/self/fd")) == descriptors, count
+                continue
+            except subprocess.TimeoutExpired:
+                pass
+            return count
+
+    assert children.fork(interrupt_each).result(2 * PATIENCE) > 20
