@@ -93,9 +93,8 @@ static int remove_as_sole_user(const char *file, int fd, Removal removal)
     return shm_unlink(file) ? -errno : 1;
 }
 
-/* 1 if removed, 0 if kept; EBUSY while it is open, EAGAIN while somebody else is deciding.
- * `fd` must be a description that holds no presence, since a fork may share one that does. */
-int segment_remove(const char *file, int fd, Removal removal)
+/* `fd` must be a description that holds no presence, and that no fork shares. */
+static int remove_if_unused(const char *file, int fd, Removal removal)
 {
     int result = file_lock(fd, F_WRLCK, PRESENCE_BYTE);
     if (result == -EAGAIN) {
@@ -107,6 +106,29 @@ int segment_remove(const char *file, int fd, Removal removal)
     STEP("remove.alone");
     result = remove_as_sole_user(file, fd, removal);
     file_lock(fd, F_UNLCK, PRESENCE_BYTE);
+    return result;
+}
+
+/* A fork by another thread may share the description that Python opened, and would keep its locks
+ * beyond our death. So they are taken through a new one, made while forks are kept out. */
+static int reopen_unshared(const char *file, int fd)
+{
+    Segment segment;
+    struct stat status;
+    int result = adopt_file(&segment, file, fd, &status);
+    return result ? result : segment_reopen(&segment);
+}
+
+/* 1 if removed, 0 if kept; EBUSY while it is open, EAGAIN while somebody else is deciding. */
+int segment_remove(const char *file, int shared_fd, Removal removal)
+{
+    keep_forks_out();
+    int fd = reopen_unshared(file, shared_fd), result = fd;
+    if (fd >= 0) {
+        result = remove_if_unused(file, fd, removal);
+        close(fd);
+    }
+    let_forks_in();
     return result;
 }
 
@@ -151,7 +173,7 @@ static void detach(Segment *segment)
     int fd = file_open(segment->file);
     if (fd >= 0) {
         if (segment_is_file(segment, fd))
-            segment_remove(segment->file, fd, REMOVE_IF_WORTHLESS);
+            remove_if_unused(segment->file, fd, REMOVE_IF_WORTHLESS);
         close(fd);
     }
 }
@@ -235,14 +257,20 @@ int segment_create(Segment *segment, const char *file, const Recipe *recipe)
     return attach_or_give_up(segment, result);
 }
 
-/* Takes over `fd`. Whoever finds the segment without users first does what its last one left undone. */
-int segment_join(Segment *segment, const char *file, int fd)
+/* Closes `shared_fd`. Whoever finds the segment without users first does what its last one left undone. */
+int segment_join(Segment *segment, const char *file, int shared_fd)
 {
     struct stat status;
     keep_forks_out();
+    int fd = reopen_unshared(file, shared_fd);
+    close(shared_fd);
+    if (fd < 0) {
+        let_forks_in();
+        return fd == -ENOENT ? -EAGAIN : fd;
+    }
     int result = adopt_file(segment, file, fd, &status);
     if (!result) {
-        int removed = segment_remove(file, fd, REMOVE_IF_WORTHLESS);
+        int removed = remove_if_unused(file, fd, REMOVE_IF_WORTHLESS);
         bool again = removed == 1 || removed == -ENOENT || removed == -EAGAIN;
         result = again ? -EAGAIN : file_lock(fd, F_RDLCK, PRESENCE_BYTE);
     }

@@ -6,6 +6,7 @@ import logging
 import mmap
 import os
 import random
+import signal
 import time
 
 import pytest
@@ -105,3 +106,27 @@ def test_opening_races_with_the_last_close(name, children, tmp_path, meddling):
         assert time.monotonic() < deadline, f"stalled at {entries.tolist()}"
         for user in users:
             assert not user.has_ended(), user.result()
+
+
+@pytest.mark.parametrize("call", ["Queue", "unlink"])
+def test_a_fork_in_mid_open_does_not_prolong_a_killed_tidying(name, stepping, call):
+    shmlock.Queue(name).put("kept")
+    program = stepping(
+        """
+        from shmlock.segment import files
+
+        def open_and_fork(*args, open=files._open, **options):  # as another thread might
+            fd = open(*args, **options)
+            if not os.fork():
+                signal.pause()
+            return fd
+
+        files._open = open_and_fork
+        arm("remove.alone", signal.SIGKILL)
+        getattr(shmlock, sys.argv[1])(sys.argv[2])
+        """,
+        call,
+        name,
+    )
+    assert program.wait() == -signal.SIGKILL
+    assert shmlock.Queue(name).get_nowait() == "kept"
