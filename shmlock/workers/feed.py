@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import os
 import random
-import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -27,10 +26,9 @@ from ..segment.native import lib
 from .announcing import Announcing
 from .coordinator import Coordinator
 from .errors import WorkerDied
-from .processes import Child, fork_child, parent_has_ended, wait_for_any
+from .processes import Child, fork_child, outlast_dying_parent, parent_has_ended, wait_for_any
 
 TICK = 0.02  # how often a stop is looked for
-_EXIT_PATIENCE = 2.0  # a parent that has called exec never goes
 _PAUSE_AT = 16 * 2**20
 _SUPERVISED, _ENDED_COUNT, _KILL_ORDER, _ERROR_PASSED_ON = (offset_of("words", index) for index in range(4))
 _QUEUE_CLOSED = offset_of("store", "closed")
@@ -47,25 +45,6 @@ def _reseed() -> None:
     random.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-
-
-def _is_dying(parent: int) -> bool:
-    """Its producers may die first of one signal to the group, and its threads end one by one."""
-    try:
-        with open(f"/proc/{parent}/status", "rb") as lines:
-            status = {key: value.strip() for key, _, value in (line.partition(b":") for line in lines)}
-    except OSError:
-        return False
-    is_killed = int(status.get(b"ShdPnd", b"0"), 16) >> (signal.SIGKILL - 1) & 1
-    has_ended = status[b"State"][:1] in b"ZX" and int(status.get(b"Threads", b"1")) <= 1
-    return bool(is_killed or parent_has_ended()) and not has_ended
-
-
-def _outlast(parent: int) -> None:
-    """A dying parent's lifeline may close before its segments do, and only the last to leave removes them."""
-    deadline = time.monotonic() + _EXIT_PATIENCE
-    while _is_dying(parent) and time.monotonic() < deadline:
-        time.sleep(0.0005)
 
 
 def _unmistakable(error: BaseException) -> BaseException:
@@ -163,7 +142,7 @@ class Feed(Announcing):
                 self.fail(error)
             self._kill(producers)
             self.end_queue()
-            _outlast(parent)
+            outlast_dying_parent()
             self.coordinator._patrol(False)  # a dead parent has been answered for
         self.coordinator._announce()
         self.unmap_rows()

@@ -24,12 +24,14 @@ from ..segment import native
 
 UNKNOWN_EXITCODE = 255  # somebody else reaped the child, or SIGCHLD is ignored
 _LONGEST_NAP = 0.1  # a fork made in C may keep a dead child's end open
+_EXIT_PATIENCE = 2.0  # a parent that has called exec never goes
 _SHORTEST_NAP = 0.0002  # a process closes its files a moment before it can be reaped
 
 # Forks wait for this, so that each finds `_ends` whole and can close them all.
 _ends_lock = threading.RLock()
 _ends: dict[int, int | None] = {}  # each open end, and the thread whose next child is to keep it
 _end_to_parent: int | None = None
+_parent = 0  # which a fork server's child cannot ask the kernel for
 
 
 def _drop_inherited_ends() -> None:
@@ -84,6 +86,30 @@ def _hung_up(ends: Iterable[int], timeout: float) -> list[int]:
 def parent_has_ended() -> bool:
     """For a child that `outlives_parent`."""
     return _end_to_parent is not None and bool(_hung_up([_end_to_parent], 0))
+
+
+def wait_while(condition: Callable[[], object], patience: float = math.inf) -> None:
+    """For what the kernel is about to finish, and tells nobody of."""
+    deadline = time.monotonic() + patience
+    while condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _parent_is_dying() -> bool:
+    """Others may die first of one signal to the group, and its threads end one by one."""
+    try:
+        with open(f"/proc/{_parent}/status", "rb") as lines:
+            status = {key: value.strip() for key, _, value in (line.partition(b":") for line in lines)}
+    except OSError:
+        return False
+    is_killed = int(status.get(b"ShdPnd", b"0"), 16) >> (signal.SIGKILL - 1) & 1
+    has_ended = status[b"State"][:1] in b"ZX" and int(status.get(b"Threads", b"1")) <= 1
+    return bool(is_killed or parent_has_ended()) and not has_ended
+
+
+def outlast_dying_parent() -> None:
+    """Its lifeline may close before its segments do, and only the last to leave one removes it."""
+    wait_while(_parent_is_dying, _EXIT_PATIENCE)
 
 
 class Child:
@@ -155,10 +181,10 @@ def _flush_streams() -> None:
             stream.flush()
 
 
-def settle_in(end: int, outlives_parent: bool) -> None:
+def settle_in(parent: int, end: int, outlives_parent: bool) -> None:
     """A child's first act, however it was started."""
-    global _end_to_parent
-    _end_to_parent = end
+    global _parent, _end_to_parent
+    _parent, _end_to_parent = parent, end
     _ends[end] = None
     os.set_inheritable(end, False)
     if not outlives_parent:
@@ -188,11 +214,13 @@ def _call_multiprocessing(hook: str) -> None:
         getattr(util, hook)()
 
 
-def _live(function: Callable[..., object], args: tuple[object, ...], end: int, outlives_parent: bool) -> NoReturn:
+def _live(
+    function: Callable[..., object], args: tuple[object, ...], parent: int, end: int, outlives_parent: bool
+) -> NoReturn:
     exitcode = 1
     try:
         try:
-            settle_in(end, outlives_parent)
+            settle_in(parent, end, outlives_parent)
             _call_multiprocessing("_run_after_forkers")
             function(*args)
             exitcode = 0
@@ -212,7 +240,8 @@ def fork_child(function: Callable[..., object], *args: object, outlives_parent: 
     Its exit code is 0 if the function returns; an exception is printed and gives 1. One that
     `outlives_parent` is not killed, and must ask `parent_has_ended` now and then.
     """
+    parent = os.getpid()
     with new_lifeline() as (childs_end, parents_end):
         if not (pid := os.fork()):
-            _live(function, args, childs_end, outlives_parent)
+            _live(function, args, parent, childs_end, outlives_parent)
         return Child(pid, parents_end)

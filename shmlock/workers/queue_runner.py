@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import os
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, Self
@@ -19,7 +18,7 @@ from ..segment.handle import warn
 from .announcing import checked_deadline
 from .coordinator import Coordinator
 from .feed import TICK, Feed, Recipe
-from .processes import Child, fork_child
+from .processes import Child, fork_child, wait_while
 
 GRACE = 5.0  # seconds that a producer has to finish its call when the `with` block ends
 _GRACE_AFTER_ERROR = 1.0
@@ -252,8 +251,7 @@ class QueueRunner:
     def _stand_in_for(self, supervisor: Child) -> None:
         """Changes nothing if it finished its work."""
         feed = self._feed
-        while not feed._gate_is_empty():  # the kernel is killing the producers
-            time.sleep(0.001)
+        wait_while(lambda: not feed._gate_is_empty())  # the kernel is killing the producers
         if feed.all_have_ended() or feed.kill_was_ordered():
             feed.end_queue()
         else:

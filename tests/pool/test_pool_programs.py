@@ -94,6 +94,24 @@ def test_nothing_outlives_the_program(script, capfd, method, ending, send, numbe
     assert_runs_to_its_end(script("fork", ending, 0))
 
 
+def test_a_parent_that_is_slow_to_die_leaves_no_segment(children):
+    """The kernel may close a dying process's lifeline long before its segments."""
+    program = children.python("""
+        from shmlock.workers import processes
+        processes._EXIT_PATIENCE = 999
+        pool = shmlock.WorkerPool(1)
+        print(pool.submit(os.getppid).result(), pool.submit(os.getpid).result())
+        processes._close_end(*processes._ends)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """)
+    supervisor, worker = map(int, program.read_line().split())
+    wait_until(lambda: has_ended(worker))
+    wait_until(lambda: has_ended(supervisor) or psutil.Process(supervisor).status() == "sleeping")
+    program.kill()
+    wait_until(lambda: has_ended(supervisor))
+    assert not segments_of(program.pid)
+
+
 def test_interrupts_at_any_moment_lose_and_repeat_no_task(children):
     program = children.python("""
         import itertools, random, tempfile

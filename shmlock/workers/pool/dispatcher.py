@@ -7,7 +7,6 @@ import os
 import pickle
 import sys
 import threading
-import time
 from concurrent.futures import InvalidStateError
 from concurrent.futures.process import BrokenProcessPool
 
@@ -16,7 +15,7 @@ from ...data.queue import Empty, ShutDown
 from ...errors import ClosedError, DeadlockError, NoRoomError, ShmLockError
 from ...segment.files import attached_pids
 from ..errors import WorkerDied
-from ..processes import Child
+from ..processes import Child, wait_while
 from .board import PID, ROW_WORDS, Board, lay_out
 from .channels import NUDGE, PART, RAISED, REPLY_END, RETURNED
 from .sender import Sender
@@ -199,9 +198,7 @@ class Dispatcher:
     def _outwait_orphans(self) -> None:
         """The kernel is killing a dead supervisor's workers. The last to leave a segment removes it."""
         orphans = set(self._board.words[PID : self._board.workers * ROW_WORDS : ROW_WORDS])
-        deadline = time.monotonic() + _ORPHAN_PATIENCE
-        while orphans.intersection(attached_pids(self._tasks._attachment.fileno())) and time.monotonic() < deadline:
-            time.sleep(0.001)
+        wait_while(lambda: orphans.intersection(attached_pids(self._tasks._attachment.fileno())), _ORPHAN_PATIENCE)
 
 
 def _finish_at_exit() -> None:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import os
-import time
 from collections.abc import Callable
 from multiprocessing import forkserver, reduction, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from ..processes import Child, fork_child, move_out, new_lifeline, parent_has_ended, settle_in
-
-_PARENT_PATIENCE = 2.0  # one that has called exec lives on
+from ..processes import Child, fork_child, move_out, new_lifeline, settle_in
 
 
 class _TravellingEnd:
@@ -30,22 +26,9 @@ def _arrive(duplicate: Any) -> int:
     return int(duplicate.detach())
 
 
-def _outwait(parent: int) -> None:
-    """A dying parent may close the lifeline before its segments, and only the last to leave one removes it."""
-    import psutil
-
-    deadline = time.monotonic() + _PARENT_PATIENCE
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(parent)
-        while (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1) and time.monotonic() < deadline:
-            time.sleep(0.001)
-
-
-def _live(function: Callable[..., object], args: Any, end: int, outlives_parent: bool, parent: int) -> None:
-    settle_in(end, outlives_parent)
+def _live(function: Callable[..., object], args: Any, parent: int, end: int, outlives_parent: bool) -> None:
+    settle_in(parent, end, outlives_parent)
     function(*args)
-    if parent_has_ended():
-        _outwait(parent)
     move_out()
 
 
@@ -69,6 +52,6 @@ def start_child(method: str, function: Callable[..., object], *args: object, out
     context: Any = multiprocessing.get_context(method)
     with new_lifeline() as (childs_end, parents_end):
         end = _TravellingEnd(childs_end)
-        process = context.Process(target=_live, args=(function, args, end, outlives_parent, os.getpid()))
+        process = context.Process(target=_live, args=(function, args, os.getpid(), end, outlives_parent))
         process.start()
         return _Spawned(process, parents_end)

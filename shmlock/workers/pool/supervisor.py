@@ -11,7 +11,7 @@ import time
 
 from ...data.failures import has_kept_error, keep_first_error, pack
 from ..errors import TaskTimeout, WorkerDied
-from ..processes import Child, parent_has_ended, wait_for_any
+from ..processes import Child, outlast_dying_parent, parent_has_ended, wait_for_any
 from .board import CANCELLED, DEADLINE, EXPIRED, FIRST_WORKER, GIVEN_UP, PID, READY, ROW_WORDS, TASK, Board
 from .channels import DEATHS, RAISED, REPLY_END, SKIPPED, TIMEOUTS, ticket_of
 from .spawning import start_child
@@ -118,3 +118,4 @@ def supervise(terms: Terms) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # sent to the whole group, they would leave files behind
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the parent's choice might hide exit codes
     _Supervisor(terms).run()
+    outlast_dying_parent()
