@@ -117,6 +117,15 @@ static void spoil_unseen_permit(Seat *seat)
         POKE(seat->permit, permit | PERMIT_SPOILED);
 }
 
+/* For a hold that the caller is not going to get. */
+static void take_away(Claim *claim, uint64_t serial, const Entry *entry)
+{
+    if (is_still_held(claim, serial)) {
+        spoil_unseen_permit(claim->seat);
+        entry_release_claim(claim, entry);
+    }
+}
+
 /* What the caller gets for a hold. */
 static inline PyObject *hand_over(Claim *claim, const Entry *entry, Manner manner, Statement *statement)
 {
@@ -127,10 +136,7 @@ static inline PyObject *hand_over(Claim *claim, const Entry *entry, Manner manne
                           ? permit_of(entry->handle, claim)
                           : Py_NewRef(manner == AS_TASK_BLOCK ? Py_None : Py_True);
     if (UNLIKELY(!value) || (is_still_held(claim, serial) && handle_report(entry->handle, claim->attachment))) {
-        if (is_still_held(claim, serial)) {
-            spoil_unseen_permit(claim->seat);
-            entry_release_claim(claim, entry);
-        }
+        take_away(claim, serial, entry);
         Py_XDECREF(value);
         return NULL;
     }
@@ -234,7 +240,14 @@ static int conclude(Wait *wait)
     record_hold(claim, entry, entered_as, &wait->owner);
     if (wait->waiter.repairs && stands_alone(entered_as) && repair(claim, entry))
         return -1;
-    return wait_result(wait, hand_over(claim, entry, manner_of(wait), wait->statement));
+    uint64_t serial = claim->serial;
+    int outcome = wait_result(wait, hand_over(claim, entry, manner_of(wait), wait->statement));
+    /* A signal that came during the wait would otherwise raise just after acquire(), with the hold kept. */
+    if (outcome > 0 && manner_of(wait) == AS_CALL && PyErr_CheckSignals()) {
+        take_away(claim, serial, entry);
+        return -1;
+    }
+    return outcome;
 }
 
 static int expire(Wait *wait)

@@ -139,6 +139,10 @@ static int check_not_forked(const Wait *wait)
 
 static int after_look(Wait *wait, bool succeeded)
 {
+    /* The kernel reports a wake-up rather than a signal that came before it. A caller that is about to be
+     * interrupted would lose the item. (A gate is entered by now, and is left again in entry.c.) */
+    if (succeeded && state_line(wait->waiter.want) == LINE_GET && (PyErr_CheckSignals() || check_not_forked(wait)))
+        return -1;
     int outcome = succeeded ? wait->plan->conclude(wait) : 0;
     if (outcome)
         return outcome;
