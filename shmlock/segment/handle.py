@@ -93,7 +93,9 @@ class Shared(native.Handle):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        native.specialise(cls)
+        # In a program's own subclass the copies would hide the overrides of a later base.
+        if cls.__module__.startswith("shmlock."):
+            native.specialise(cls)
 
     @property
     def name(self) -> str:

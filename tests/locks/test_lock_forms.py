@@ -208,3 +208,29 @@ def test_every_statement_lets_go_of_its_lock(children):
         env={"PYTHONMALLOC": "debug"},
     )
     assert program.read_line() == "0"
+
+
+def test_a_plain_subclass_hides_no_override_of_a_later_base():
+    calls = []
+
+    class Plain(shmlock.Lock):
+        pass
+
+    class Traced(shmlock.Lock):
+        def __enter__(self):
+            calls.append("enter")
+            return super().__enter__()
+
+        def acquire(self):
+            calls.append("acquire")
+            return super().acquire()
+
+    class Both(Plain, Traced):
+        pass
+
+    lock = Both()
+    with lock:
+        pass
+    lock.acquire()
+    lock.release()
+    assert calls == ["enter", "acquire"]
