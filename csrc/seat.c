@@ -1,5 +1,6 @@
 /* Handing out seats. The table grows only when the dead have none left to give back. */
 #include "seat.h"
+#include "guard.h"
 
 static Seat *claim_vacant(Segment *segment, uint32_t backed)
 {
@@ -50,9 +51,18 @@ int seat_claim(Segment *segment, Seat **claimed)
     }
 }
 
-/* The seat holds nothing and waits for nothing. */
-void seat_give_back(Seat *seat)
+/* Another's task_done may have paid a debt in a change that is yet to be undone. Only the guard tells. */
+static bool may_owe(Segment *segment, const Seat *seat)
 {
+    if (segment->identity.kind != KIND_QUEUE)
+        return LOAD(seat->owed);
+    return guard_enter(segment) || guard_leave(segment, LOAD(seat->owed) != 0);
+}
+
+/* The seat holds nothing and waits for nothing. A debt is forgiven when the orphan is reaped. */
+void seat_give_back(Segment *segment, Seat *seat)
+{
+    uint64_t life = may_owe(segment, seat) ? LIFE_ORPHAN : 0;
     STORE(seat->pid_namespace, 0);
-    STORE(seat->life, LOAD(seat->owed) ? LIFE_ORPHAN : 0);
+    STORE(seat->life, life);
 }

@@ -37,7 +37,7 @@ static inline bool mark_stands(const Segment *segment)
 
 /* seat.c */
 int seat_claim(Segment *segment, Seat **claimed);
-void seat_give_back(Seat *seat);
+void seat_give_back(Segment *segment, Seat *seat);
 
 /* reap.c */
 typedef enum {

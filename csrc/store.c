@@ -245,7 +245,7 @@ static int task_done(Segment *segment, Seat *own)
     /* A get whose errand is still loose has not run up its debt yet, and would do so after paying it. */
     if (!own->owed)
         FOR_EACH_SEAT(seat, segment)
-            if (PEEK(seat->life) == segment->life && settle_loose(segment, seat) < 0)
+            if (settle_loose(segment, seat) < 0)
                 return -EUCLEAN;
     Seat *debtor = find_debtor(segment, own);
     if (store->forgiven && (!debtor || PEEK(debtor->life) != segment->life || !store->unfinished)) {

@@ -15,7 +15,7 @@ Claim *claim_new(Attachment *attachment)
     if (claim) {
         retired = claim->next;
     } else if (!(claim = PyMem_RawCalloc(1, sizeof *claim))) {
-        seat_give_back(seat);
+        seat_give_back(&attachment->segment, seat);
         return (Claim *)PyErr_NoMemory();
     }
     *claim = (Claim){.attachment = attachment, .seat = seat, .serial = claim->serial + 1, .forks = process.forks};
@@ -31,7 +31,7 @@ static void forget(Claim *claim)
 
 void claim_retire(Claim *claim)
 {
-    seat_give_back(claim->seat);
+    seat_give_back(&claim->attachment->segment, claim->seat);
     forget(claim);
 }
 

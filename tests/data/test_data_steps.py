@@ -361,6 +361,52 @@ def test_a_get_that_ends_behind_a_stopped_process_is_counted_done_once(victims, 
     assert jobs.join(0)
 
 
+@pytest.mark.parametrize("getter_dies_first", [False, True])
+def test_a_get_that_ends_behind_a_stopped_process_is_counted_once_if_another_says_done(
+    victims, stepping, name, getter_dies_first
+):
+    jobs = filled(name, LARGE, 2)
+    code = """
+        jobs = shmlock.Queue(sys.argv[1])
+        arm("get.copied", signal.SIGSTOP)
+        jobs.get()
+        input("got\\n")
+    """
+    getter = stepping(code, name)
+    wait_until(getter.is_stopped)
+    victims.aim("guard.entered", signal.SIGSTOP)
+    assert victims.start(QUEUE, "it.qsize()", name=name) == "stopped"
+    getter.resume()
+    assert getter.read_line() == "got"
+    victims.end()
+    if getter_dies_first:
+        getter.kill()
+    jobs.task_done()
+    jobs.get()
+    getter.kill()
+    assert not jobs.join(0.05)
+    jobs.task_done()
+    assert jobs.join(0)
+
+
+def test_a_getter_that_closes_during_a_task_done_that_is_undone_is_forgiven(victims, children, name):
+    jobs = filled(name, SMALL, 1)
+    code = """
+        jobs = shmlock.Queue(sys.argv[1])
+        jobs.get()
+        input("got\\n")
+        jobs.close()
+    """
+    getter = children.python(code, name)
+    assert getter.read_line() == "got"
+    victims.aim("guard.committing", signal.SIGSTOP)
+    assert victims.start(QUEUE, "it.task_done()", name=name) == "stopped"
+    getter.write_line()
+    assert getter.wait() == 0
+    victims.end(signal.SIGKILL)
+    assert jobs.join(PATIENCE)
+
+
 def test_a_follower_gets_no_half_batch_from_a_count_that_was_never_committed(victims, name):
     journal, lengths = shmlock.Journal(name), []
     victims.aim("guard.committing", signal.SIGSTOP)
@@ -449,3 +495,30 @@ def test_a_fork_with_neither_right_nor_descriptor_keeps_the_guard_while_it_lives
     os.kill(stopped, signal.SIGCONT)
     assert program.wait() == 0
     assert [jobs.get_nowait() for _ in range(jobs.qsize())] == [b"first", b"second"]
+
+
+@pytest.mark.parametrize(("kind", "call"), [("Queue", "get"), ("Lock", "acquire")])
+def test_a_wait_that_is_interrupted_and_then_served_takes_nothing(stepping, name, kind, call):
+    """As when one Ctrl-C ends a whole process group, and the holder is the quicker to hear it."""
+    it = getattr(shmlock, kind)(name)
+    if kind == "Lock":
+        it.acquire()
+    waiter = stepping(
+        f"""
+        it = shmlock.{kind}(sys.argv[1])
+        arm("wait.sleeping", signal.SIGSTOP)
+        try:
+            it.{call}()
+        except KeyboardInterrupt:
+            input("interrupted\\n")
+        """,
+        name,
+    )
+    wait_until(waiter.is_stopped)
+    waiter.send_signal(signal.SIGINT)
+    it.release() if kind == "Lock" else it.put("item")
+    waiter.resume()
+    assert waiter.read_line() == "interrupted"
+    assert getattr(it, call)(False)
+    if kind == "Lock":
+        it.release()

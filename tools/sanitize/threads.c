@@ -213,7 +213,7 @@ static bool step_condition(Actor *actor)
         CHECK(condition_stop_waiting(&waiter));
         enter(actor, actor->seat, GROUP_ALONE);
         park_leave(&waiter, true);
-        seat_give_back(seat);
+        seat_give_back(segment, seat);
     }
     protected[0]++;
     bool is_over = protected[1] |= !has_time();
