@@ -140,10 +140,10 @@ static void notice_stream(Segment *segment)
         POKE(store->warm_until, now + STREAM_GAP);
 }
 
-static uint64_t allowance(const Store *store)
+static uint64_t allowance(const Store *store, bool streams)
 {
     uint64_t in_flow = WARM_AT_REST + LESSER(2 * (store->bytes + store->staged_bytes), WARM_IN_FLOW);
-    return store->warm_until ? GREATER(in_flow, WARM_IN_STREAM) : in_flow;
+    return streams ? GREATER(in_flow, WARM_IN_STREAM) : in_flow;
 }
 
 static int allocate_apart(Segment *segment, uint64_t size, Placement placement, uint64_t *offset)
@@ -172,7 +172,7 @@ static void shelve(Segment *segment, uint64_t offset, Chunk *chunk)
     SET(store->warm[chunk->size_class], offset);
     BUMP(store->warm_bytes, chunk->backed);
     BUMP(store->busy_chunks, -1);
-    cool(segment, allowance(store));
+    cool(segment, allowance(store, store->warm_until));
 }
 
 int heap_allocate(Segment *segment, uint64_t size, Placement placement, uint64_t *offset)
@@ -248,8 +248,8 @@ void heap_end_stream(Segment *segment, uint64_t now)
     Store *store = &segment->header->store;
     if (!PEEK(store->warm_until) || now < PEEK(store->warm_until) || guard_enter(segment))
         return;
-    POKE(store->warm_until, 0);
-    cool(segment, allowance(store));
+    cool(segment, allowance(store, false));
+    POKE(store->warm_until, 0); /* only now, so that a kill leaves the job to the next patrol */
     start_over_if_empty(segment);
     guard_leave(segment, 0);
 }

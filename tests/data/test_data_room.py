@@ -1,6 +1,7 @@
 """Memory is given back, and running out of it is a clear error."""
 
 import shutil
+import signal
 
 import pytest
 from harness import SHM, path_of, pause_for_ever, unshare, wait_until
@@ -187,4 +188,21 @@ def test_memory_kept_for_a_stream_of_large_items_goes_when_the_stream_has_ended(
         pytest.skip("memory is kept only where there is plenty")
     assert not stream()
     wait_until(stream)
+    wait_until(lambda: jobs.empty() and memory_of(name) < KEPT_WARM)
+
+
+def test_memory_kept_for_a_stream_goes_even_if_the_first_to_give_it_back_is_killed(stepping, name):
+    if shutil.disk_usage(SHM).free < 512 * MIB:
+        pytest.skip("memory is kept only where there is plenty")
+    jobs = shmlock.Queue(name)
+    code = """
+        jobs, item = shmlock.Queue(sys.argv[1]), bytes(20 << 20)
+        while os.stat(sys.argv[2]).st_blocks * 512 < len(item):
+            jobs.put(item)
+            jobs.get()
+        arm("guard.logged", signal.SIGKILL)
+        while True:
+            jobs.qsize()
+    """
+    assert stepping(code, name, path_of(name)).wait() == -signal.SIGKILL
     wait_until(lambda: jobs.empty() and memory_of(name) < KEPT_WARM)
