@@ -67,7 +67,8 @@ typedef struct Claim {
     uint32_t want, rules, depth, scoped;
     uint32_t inner, inner_want; /* entries of a group from inside a hold that stands alone */
     uint64_t deaths_seen;
-    bool in_block; /* of a permit: a block knows its index, and will give it back */
+    bool in_block;     /* of a permit: a block knows its index, and will give it back */
+    bool in_statement; /* and that block's __exit__ knows this very claim */
 } Claim;
 
 /* One for each segment that the process has open. Handles, waits and holds each keep a reference. */
@@ -274,7 +275,7 @@ PyObject *entry_acquire(const Entry *entry, uint64_t timeout, Manner manner, Sta
 Claim *entry_find_claim(Attachment *attachment, const Entry *entry, const Owner *owner);
 void entry_release_claim(Claim *claim, const Entry *entry);
 PyObject *entry_release(const Entry *entry);
-PyObject *entry_release_permit(const Entry *entry);
+PyObject *entry_release_permit(const Entry *entry, bool ends_block);
 /* Releases every level at once, as a condition's wait does, and takes them back. */
 int entry_suspend(const Entry *entry, uint32_t *depth);
 int entry_resume(const Entry *entry, uint32_t depth);

@@ -132,6 +132,7 @@ static inline PyObject *hand_over(Claim *claim, const Entry *entry, Manner manne
     uint64_t serial = claim->serial;
     bool is_block = manner == AS_BLOCK || manner == AS_TASK_BLOCK;
     claim->in_block = is_block;
+    claim->in_statement = statement;
     PyObject *value = is_block && state_group(entry->want) == GROUP_PERMIT
                           ? permit_of(entry->handle, claim)
                           : Py_NewRef(manner == AS_TASK_BLOCK ? Py_None : Py_True);
@@ -345,14 +346,20 @@ PyObject *entry_release(const Entry *entry)
     Py_RETURN_NONE;
 }
 
-/* A block goes on using its permit's index, so any other permit is given back first. */
-PyObject *entry_release_permit(const Entry *entry)
+/* A block goes on using its permit's index, so any other permit is given back first. A bare call of
+ * __exit__ does not know its own, but can tell that it is none of a `with` statement's. */
+static int reluctance(const Claim *claim, bool ends_block)
+{
+    return claim->in_statement ? 2 : claim->in_block != ends_block;
+}
+
+PyObject *entry_release_permit(const Entry *entry, bool ends_block)
 {
     Claim *claim = claim_to_release(entry);
     if (UNLIKELY(!claim))
         return NULL;
-    for (Claim *other = claim->attachment->held; other && claim->in_block; other = other->next)
-        if (!other->in_block)
+    for (Claim *other = claim->attachment->held; other && reluctance(claim, ends_block); other = other->next)
+        if (reluctance(other, ends_block) < reluctance(claim, ends_block))
             claim = other;
     entry_release_claim(claim, entry);
     Py_RETURN_NONE;

@@ -155,7 +155,7 @@ static PyObject *permits_release(Handle *self, FASTCALL)
     if ((nargs || kwnames) && parse_arguments("release", names, 0, args, nargs, kwnames, &given))
         return NULL;
     if (LIKELY(!given))
-        return entry_release_permit(&self->entry);
+        return entry_release_permit(&self->entry, false);
     Py_ssize_t count = PyNumber_AsSsize_t(given, NULL), held = 0;
     if (count < 1)
         return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "n must be one or more");
@@ -165,7 +165,7 @@ static PyObject *permits_release(Handle *self, FASTCALL)
         return handle_fail(self, "not held", self->entry.want);
     PyObject *done = Py_NewRef(Py_None);
     while (done && count--)
-        Py_SETREF(done, entry_release_permit(&self->entry));
+        Py_SETREF(done, entry_release_permit(&self->entry, false));
     return done;
 }
 

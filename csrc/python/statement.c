@@ -8,6 +8,18 @@
 
 #define POOL_SIZE 16
 
+/* The descriptor behind each of the four special methods. */
+typedef struct {
+    PyObject_HEAD
+    PyTypeObject *owner;
+    vectorcallfunc call;
+    bool exits;
+    /* Only in a copy: where it was looked up, and the __exit__ of the permit that was entered next. */
+    uint64_t state_id, context_version;
+    Statement *statement;
+} Binder;
+
+static Binder *newest_copy;
 static Statement *pool[POOL_SIZE];
 static int pooled;
 
@@ -67,6 +79,18 @@ static void statement_dealloc(Statement *statement)
     Py_DECREF(subject);
 }
 
+/* Before 3.15 an ExitStack looks __exit__ up on the class, just before it enters. Permits differ, so
+ * it too must give back the very one that it took. */
+static Statement *exit_for_stack(Enterable *subject, const PyThreadState *state)
+{
+    Binder *copy = newest_copy;
+    newest_copy = NULL;
+    if (copy->state_id != state->id || copy->context_version != state->context_ver ||
+        state_group(subject->entry.want) != GROUP_PERMIT)
+        return NULL;
+    return copy->statement = statement_new(subject, copy->call);
+}
+
 static inline PyObject *enter(Enterable *subject, Manner manner)
 {
     Statement *exit = subject->pending;
@@ -75,6 +99,8 @@ static inline PyObject *enter(Enterable *subject, Manner manner)
     /* A subclass's __enter__, or a tracer, lets other threads and tasks in after the look-up. */
     if (exit && UNLIKELY(exit->state_id != state->id || exit->context_version != state->context_ver))
         exit = NULL;
+    if (UNLIKELY(!exit && newest_copy) && !(exit = exit_for_stack(subject, state)) && PyErr_Occurred())
+        return NULL;
     Py_XINCREF(exit);
     PyObject *value = entry_acquire(&subject->entry, subject->entry.timeout, manner, exit);
     Py_XDECREF(exit);
@@ -82,7 +108,7 @@ static inline PyObject *enter(Enterable *subject, Manner manner)
 }
 
 /* For a block that does not know its own hold, or whose hold was released and taken anew. */
-static PyObject *exit_by_owner(Enterable *subject)
+static PyObject *exit_by_owner(Enterable *subject, bool knew_its_hold)
 {
     const Entry *entry = &subject->entry;
     const Owner *owner = owner_now();
@@ -99,14 +125,15 @@ static PyObject *exit_by_owner(Enterable *subject)
     }
     if (attachment && attachment->forked_holding && !entry_find_claim(attachment, entry, owner))
         Py_RETURN_NONE;
-    return entry_release(entry);
+    return state_group(entry->want) == GROUP_PERMIT ? entry_release_permit(entry, !knew_its_hold) : entry_release(entry);
 }
 
 static inline PyObject *leave(Statement *statement)
 {
+    bool knew_its_hold = statement->claim;
     if (LIKELY(release_own_hold(statement)) || statement->forks != process.forks)
         Py_RETURN_NONE;
-    return exit_by_owner(statement->subject);
+    return exit_by_owner(statement->subject, knew_its_hold);
 }
 
 #define VECTORCALL(name) \
@@ -132,14 +159,6 @@ PyTypeObject StatementType = {
     .tp_dealloc = (destructor)statement_dealloc,
 };
 
-/* The descriptor behind each of the four special methods. */
-typedef struct {
-    PyObject_HEAD
-    PyTypeObject *owner;
-    vectorcallfunc call;
-    bool exits;
-} Binder;
-
 static inline Statement *bind(Binder *binder, PyObject *subject)
 {
     /* Remembering the last class saves a walk through its bases. */
@@ -157,10 +176,45 @@ static inline Statement *bind(Binder *binder, PyObject *subject)
     return statement_new((Enterable *)subject, binder->call);
 }
 
+static Binder *binder_new(PyTypeObject *owner, vectorcallfunc call, bool exits)
+{
+    Binder *binder = (Binder *)PyType_GenericAlloc(&BinderType, 0);
+    if (binder) {
+        binder->owner = owner;
+        binder->call = call;
+        binder->exits = exits;
+    }
+    return binder;
+}
+
+static void binder_dealloc(Binder *binder)
+{
+    if (newest_copy == binder)
+        newest_copy = NULL;
+    if (binder->statement) {
+        binder->statement->claim = NULL; /* a stack that is dropped unclosed keeps what it holds */
+        Py_DECREF(binder->statement);
+    }
+    PyObject_Free(binder);
+}
+
+static PyObject *look_up_on_class(Binder *binder)
+{
+    if (!binder->exits)
+        return Py_NewRef(binder);
+    Binder *copy = newest_copy = binder_new(binder->owner, binder->call, true);
+    if (copy) {
+        PyThreadState *state = PyThreadState_Get();
+        copy->state_id = state->id;
+        copy->context_version = state->context_ver;
+    }
+    return (PyObject *)copy;
+}
+
 static PyObject *binder_get(Binder *binder, PyObject *subject, PyObject *Py_UNUSED(type))
 {
     if (UNLIKELY(!subject))
-        return Py_NewRef(binder);
+        return look_up_on_class(binder);
     Statement *statement = bind(binder, subject);
     if (binder->exits && LIKELY(statement)) {
         PyThreadState *state = PyThreadState_Get();
@@ -175,7 +229,11 @@ static PyObject *binder_get(Binder *binder, PyObject *subject, PyObject *Py_UNUS
 static PyObject *binder_call(Binder *binder, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
     PyObject *subject = PyTuple_GetItem(args, 0);
-    PyObject *bound = subject ? (PyObject *)bind(binder, subject) : NULL;
+    PyObject *bound = (PyObject *)binder->statement;
+    if (bound && (PyObject *)binder->statement->subject == subject)
+        binder->statement = NULL;
+    else
+        bound = subject ? (PyObject *)bind(binder, subject) : NULL;
     PyObject *result = bound ? binder->call(bound, NULL, 0, NULL) : NULL;
     Py_XDECREF(bound);
     return result;
@@ -187,18 +245,16 @@ PyTypeObject BinderType = {
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_descr_get = (descrgetfunc)binder_get,
     .tp_call = (ternaryfunc)binder_call,
+    .tp_dealloc = (destructor)binder_dealloc,
 };
 
 static int install(PyTypeObject *type, const char *name, vectorcallfunc call, bool exits)
 {
     if (!call)
         return 0;
-    Binder *binder = PyObject_New(Binder, &BinderType);
+    Binder *binder = binder_new(type, call, exits);
     if (!binder)
         return -1;
-    binder->owner = type;
-    binder->call = call;
-    binder->exits = exits;
     int result = PyDict_SetItemString(type->tp_dict, name, (PyObject *)binder);
     Py_DECREF(binder);
     PyType_Modified(type);

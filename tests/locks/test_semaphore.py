@@ -187,3 +187,31 @@ def test_a_permit_stays_abandoned_if_ctrl_c_lands_while_the_death_is_logged(name
     children.fork(be_interrupted).result()
     with semaphore as permit:
         assert permit.abandoned
+
+
+def test_a_bare_exit_leaves_the_permit_of_a_running_block():
+    gpus = shmlock.Semaphore(3)
+    with gpus:
+        entered = gpus.__enter__()  # as a subclass's methods do
+        with gpus:
+            gpus.__exit__(None, None, None)
+            with gpus as next_one:
+                assert next_one == entered
+
+
+@pytest.mark.parametrize("way", [lambda gpus: gpus, lambda gpus: gpus.hold()], ids=["itself", "hold"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_each_exit_stack_gives_back_its_own_permit(way, is_async):
+    async def close_the_middle_one():
+        subject, stacks = way(gpus), [contextlib.AsyncExitStack() for _ in range(3)]
+        for stack in stacks:
+            await stack.enter_async_context(subject) if is_async else stack.enter_context(subject)
+        await stacks[1].aclose()
+        with gpus as next_one:
+            assert next_one.index == 1
+        for stack in stacks:
+            await stack.aclose()
+
+    gpus = shmlock.Semaphore(3)
+    asyncio.run(close_the_middle_one())
+    assert gpus.get_value() == 3
