@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(shell find shmlock csrc -type f -not -name '*.pyc' -not -name '*.so') setup.py pyproject.toml
 
-.PHONY: demo test test-all lint model sanitize torture bench clean
+.PHONY: demo test test-all soak lint model sanitize torture bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test-all:
 		version=$$($$python -c 'import sys; print("%d.%d" % sys.version_info[:2])') && \
 		$(MAKE) test PYTHON=$$python VENV=.venv-$$version || exit; \
 	done
+
+RUNS ?= 20
+soak: $(VENV)/installed $(VENV)/with-test
+	tools/soak $(BIN)/python $(RUNS)
 
 model:
 	$(PYTHON) tools/model
