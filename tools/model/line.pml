@@ -1,5 +1,5 @@
 /* park.c: the line, presence and the bell, for endless rounds. The gate is one step. Any wait may be
- * given up, and any nap may end early. A turn is due at once, so newcomers get no millisecond.
+ * given up, and any nap may end early. A turn is due at once, unless the set-up says otherwise.
  *
  * WITH_ONE_AT_A_TIME  Three who stand alone, and no faults. No nap may have to run out.
  * NO_LISTEN_FIRST  waking    the first waiter tries the gate before it listens
@@ -14,6 +14,11 @@
  * NO_CLOSING       turns     newcomers ignore the line
  * NO_QUEUEING      turns     every waiter tries the gate, first or not
  *
+ * WITH_A_MILLISECOND  Three who stand alone, no faults, and nobody gives up. While process 2 is first and its
+ *                     turn is not yet due, the line stays open, and it need neither listen nor try.
+ * NO_SHORT_NAP     waking    a waiter that holds back takes its usual nap
+ * NO_OWN_CLOSING   turns     a look leaves the line open, for the newcomers' clocks to close
+ *
  * WITH_FAULTS  That group again, for one round each. Anyone may die, stop, or be late.
  * NO_NAP_LIMIT     progress  a sleep lasts until the bell rings
  * NO_ABSENCE       progress  a late waiter keeps its place
@@ -23,6 +28,16 @@
  * NO_CALL_EXPIRY   progress  the gate is held back for a called member, however late
  */
 #include "common.h"
+
+#ifdef WITH_A_MILLISECOND
+#define WITH_ONE_AT_A_TIME
+#define WITH_PATIENCE
+#define TURN_IS_DUE (!early || ticket[WATCHED] != 1)
+#define LOSS_COUNTS (!early && ticket[WATCHED] == 1)
+#else
+#define TURN_IS_DUE true
+#define LOSS_COUNTS true
+#endif
 
 #ifdef WITH_A_CALL
 #define WITH_FAULTS
@@ -48,6 +63,8 @@ byte ticket[N], bell[N];
 bit called[N], present[N], in_kernel[N];
 byte listener = NOBODY, first = NOBODY;
 bit closed;
+/* Process 2's turn is not yet due, and whose nap ends no later than that. */
+bit early, short_nap[N];
 byte holds[N] = { HELD_AT_FIRST, 0, 0 };
 bit gate_names_group = HELD_AT_FIRST;
 /* The seat that a survey found first, and whether it still has the ticket that was seen. */
@@ -74,7 +91,8 @@ byte losses, naps;
 #endif
 #define BLOCKS(i) (i != me && (holds[i] && !(IS_MEMBER(i) && IS_MEMBER(me)) || IS_EXPECTED(i)))
 #define STOPPED_HOLDER(i) (holds[i] && fate[i] == STOPPED)
-#define IS_BUSY(i) (!idle[i] && !in_kernel[i])
+#define IS_BUSY(i) (!idle[i] && (!in_kernel[i] || short_nap[i]))
+#define MAY_HOLD_BACK (me == WATCHED && is_first && early)
 #define HAS_TICKET(i) (ticket[i] != 0)
 #define MATE (1 - me)
 #ifdef NO_LISTEN_FIRST
@@ -113,10 +131,18 @@ inline attempt(success, failure) {
     :: else ->
         holds[me] = 1; gate_names_group = IS_MEMBER(me); naps = 0;
 #ifdef WITH_PATIENCE
-        WHEN(ticket[WATCHED] && !(ticket[me] && ticket[me] <= ticket[WATCHED]), overtaken = 1);
+        WHEN(LOSS_COUNTS && ticket[WATCHED] && !(ticket[me] && ticket[me] <= ticket[WATCHED]), overtaken = 1);
 #endif
         at = success
     fi
+}
+
+inline cut_nap() {
+#ifdef NO_SHORT_NAP
+    skip
+#else
+    short_nap[me] = 1
+#endif
 }
 
 inline end_survey() { oldest[me] = NOBODY; outdated[me] = 0; was_closed = 0; closes = 0; at = then; then = 0 }
@@ -153,13 +179,19 @@ end:
         }
     :: d_step { at == Arrive -> attempt(Inside, Enqueue) }
     :: d_step { at == Enqueue ->
+#ifdef WITH_A_MILLISECOND
+        WHEN(me == WATCHED, early = 1);
+#endif
         ticket[me] = 1 + HAS_TICKET(0) + HAS_TICKET(1) + HAS_TICKET(2); present[me] = 1; at = Look }
 
     /* survey */
     :: d_step { at == Survey ->
-        was_closed = closed; EACH(find_oldest); closes = oldest[me] != NOBODY;
+        was_closed = closed; EACH(find_oldest); closes = oldest[me] != NOBODY && TURN_IS_DUE;
+#ifdef NO_OWN_CLOSING
+        closes = 0;
+#endif
         WHEN(then == Answer, is_first = oldest[me] == me);
-        at = (closes -> Tell : Close) }
+        at = (oldest[me] != NOBODY -> Tell : Close) }
     :: d_step { at == Tell ->
         if
         :: outdated[me] || first != oldest[me] ->
@@ -183,7 +215,7 @@ end:
     /* park_look */
     :: d_step { at == Look ->
         WHEN(me == WATCHED && overtaken, overtaken = 0; losses++; CHECK(turns, losses <= MOST_LOSSES));
-        bell[me] = AWAKE; present[me] = 1; is_first = 0; survey(Answer) }
+        bell[me] = AWAKE; present[me] = 1; is_first = 0; short_nap[me] = 0; survey(Answer) }
     :: d_step { at == Answer ->
 #ifdef NO_QUEUEING
         is_first = 1;
@@ -192,6 +224,14 @@ end:
         :: called[me] -> attempt(Leave, Uncall)
         :: else -> at = (is_first -> AS_FIRST : Doze)
         fi }
+#ifdef WITH_A_MILLISECOND
+    /* attempt_as_first, for one that is overtaken, is patient, or finds the lock busy. */
+    :: d_step { at == Answer && MAY_HOLD_BACK -> cut_nap(); at = Try }
+    :: d_step { at == Answer && MAY_HOLD_BACK -> cut_nap(); at = Doze }
+    :: d_step { at == Answer && MAY_HOLD_BACK -> cut_nap(); listener = me; at = Doze }
+    :: d_step { at == Asleep && short_nap[me] -> in_kernel[me] = 0; at = Look }
+    :: d_step { me == WATCHED && early && ticket[me] == 1 -> early = 0 }
+#endif
     :: d_step { at == Uncall -> called[me] = 0; at = (is_first -> AS_FIRST : Doze) }
     :: d_step { at == Listen -> listener = me; at = AFTER_LISTEN }
     :: d_step { at == Try -> attempt(Leave, AFTER_TRY) }
@@ -223,7 +263,7 @@ end:
 #endif
     /* Nobody can move, so time passes: every nap ends, and those who do not come back become absent. */
     :: d_step { at == Asleep && !ANY(IS_BUSY) && !ANY(STOPPED_HOLDER) ->
-#if !defined(WITH_FAULTS) && !defined(WITH_PATIENCE)
+#if !defined(WITH_FAULTS)
         CHECK(waking, false);
 #endif
         naps++;
@@ -235,8 +275,8 @@ end:
 
     /* park_leave */
     :: d_step { at == Leave ->
-        was_called = called[me]; drop_ticket(me); bell[me] = AWAKE;
-        WHEN(me == WATCHED, overtaken = 0; losses = 0);
+        was_called = called[me]; drop_ticket(me); bell[me] = AWAKE; short_nap[me] = 0;
+        WHEN(me == WATCHED, overtaken = 0; losses = 0; early = 0);
         at = (holds[me] && is_first && !was_called && IS_MEMBER(me) -> Call : Unlisten);
         was_called = was_called && !holds[me]; is_first = 0 }
     :: d_step { at == Call ->

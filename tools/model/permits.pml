@@ -9,6 +9,8 @@
  * NO_RECLAIM_FIRST progress   the reaper clears the seat before the permits
  * NO_MARK          marking    a dead holder's permit comes back clean
  * NO_CARRYING      marking    taking a permit wipes its mark before the taker has been told
+ * NO_SPOILING      marking    a permit whose job died, or whose mark nobody saw, is returned clean
+ * NO_SPOILED_DEATH marking    so is one whose holder dies while returning it
  */
 #include "common.h"
 
@@ -22,6 +24,7 @@ mtype = { Load, Announce, Take, Confirm, BackOut, Inside, Return, Finish, Patrol
 byte phase[N];
 byte owner[PERMITS] = NOBODY;
 bit abandoned[PERMITS];
+bit spoiled[N];
 byte guard = NOBODY;
 #ifdef NO_OWNER_CHECK
 byte aim[N];
@@ -48,6 +51,9 @@ inline end_reaping() { guard = NOBODY; go(Load) }
 
 inline begin_reaping(i) {
     guard = me; victim = i; marked = phase[i] == IN;
+#ifndef NO_SPOILED_DEATH
+    marked = marked || spoiled[i];
+#endif
 #ifdef NO_RECLAIM_FIRST
     at = Clear
 #else
@@ -84,6 +90,7 @@ end:
 #ifdef NO_OWNER_CHECK
         aim[me] = index;
 #endif
+        spoiled[me] = 0;
 #ifndef NO_TRYING_FIRST
         phase[me] = TRYING;
 #endif
@@ -108,6 +115,9 @@ end:
         CHECK(marking, marked || !torn[index]);
         phase[me] = IN; user[index] = me; torn[index] = 0; marked = 0; retries = 0; at = Inside }
 
+    /* seat_mark_abandoned and spoil_unseen_permit: a live holder leaves the work torn. */
+    :: d_step { at == Inside -> spoiled[me] = 1; torn[index] = 1 }
+
     /* permit_return */
     :: d_step { at == Inside ->
 #ifdef NO_TRYING_LAST
@@ -116,7 +126,12 @@ end:
         phase[me] = TRYING;
 #endif
         user[index] = NOBODY; at = Return }
-    :: d_step { at == Return -> owner[index] = NOBODY; abandoned[index] = 0; go(Finish) }
+    :: d_step { at == Return ->
+#ifdef NO_SPOILING
+        spoiled[me] = 0;
+#endif
+        /* The C leaves the bit until the next take, but nothing reads it before then. */
+        owner[index] = NOBODY; abandoned[index] = spoiled[me]; spoiled[me] = 0; go(Finish) }
     :: d_step { at == Finish -> phase[me] = IDLE; at = Load }
 
     /* seats_patrol, in passing or after a failure, and reap_guarded */
@@ -149,6 +164,6 @@ end:
     /* A seat is vacant once its reaper, or the reaper of one that died idle, has finished. */
     :: d_step { fate[me] == DEAD && phase[me] == IDLE && GUARD_IS_FREE && owner[0] != me && owner[1] != me ->
         WHEN(guard == me, guard = NOBODY);
-        fate[me] = RUNNING; retries = 0; at = Load }
+        fate[me] = RUNNING; spoiled[me] = 0; retries = 0; at = Load }
     od
 }
