@@ -280,6 +280,8 @@ static uint64_t look_once(Waiter *waiter, uint64_t now)
     if (!takes_turns(line_of(waiter))) {
         if (line_of(waiter) == LINE_WATCH)
             listen_for_change(waiter);
+        else if (!waiter->is_first && seen.first && LOAD(seen.first->ticket) & TICKET_CALLED)
+            seats_patrol(waiter->segment, PATROL_HOLDERS); /* a dead one would keep the notice for its long grace */
         return waiter->attempt(waiter) ? 0 : nap;
     }
     bool called = LOAD(waiter->seat->ticket) & TICKET_CALLED;

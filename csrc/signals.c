@@ -46,7 +46,8 @@ static bool notify_one(Segment *segment, uint64_t limit)
         }
         if (!oldest)
             return false;
-        STORE(oldest->record, limit);
+        STEP("notify.chosen");
+        RAISE_TO(oldest->record, limit); /* one who passes an older notice on must not lower it */
         if (CAS(oldest->ticket, least, least | TICKET_CALLED)) {
             STEP("notify.called");
             seat_ring(oldest, clock_now());
