@@ -113,7 +113,9 @@ static inline void claim_put_back(Claim *claim)
 {
     Attachment *attachment = claim->attachment;
     claim->serial++;
-    if (UNLIKELY(attachment->spare_count >= SPARE_SEATS) && !PEEK(claim->seat->owed)) {
+    /* Behind a stuck guard a queue's seat could only be orphaned, and nobody could reap it. */
+    if (UNLIKELY(attachment->spare_count >= SPARE_SEATS) && !PEEK(claim->seat->owed) &&
+        !PEEK(attachment->segment.header->guard.owner)) {
         claim_retire(claim);
         return;
     }

@@ -1,5 +1,6 @@
 """A kill at every visit of every named step, and a stop at each, in every change to shared data."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -405,6 +406,20 @@ def test_a_getter_that_closes_during_a_task_done_that_is_undone_is_forgiven(vict
     assert getter.wait() == 0
     victims.end(signal.SIGKILL)
     assert jobs.join(PATIENCE)
+
+
+def test_waits_that_end_behind_a_stopped_process_use_up_no_seats(victims, name):
+    jobs, tasks = shmlock.Queue(name), 12
+    victims.aim("guard.entered", signal.SIGSTOP)
+    assert victims.start(QUEUE, "it.qsize()", name=name) == "stopped"
+
+    async def wait_in_rounds():
+        for _ in range(3):
+            await asyncio.gather(*(jobs.get_async(timeout=0.01) for _ in range(tasks)), return_exceptions=True)
+
+    asyncio.run(wait_in_rounds())
+    assert jobs._load(offset_of("seats_used")) % 2**32 <= tasks
+    victims.end()
 
 
 def test_a_follower_gets_no_half_batch_from_a_count_that_was_never_committed(victims, name):
