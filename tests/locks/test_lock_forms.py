@@ -73,6 +73,15 @@ def test_a_decorated_coroutine_runs_locked_across_its_awaits(door, others):
     assert door.is_unused()
 
 
+def test_a_decorated_object_with_an_async_call_runs_locked():
+    class Handler:
+        async def __call__(self):
+            return lock.locked()
+
+    lock = shmlock.Lock()
+    assert run_async(lock(Handler())()) is True
+
+
 def test_decorated_bodies_do_not_run_past_the_timeout(door, others):
     async def body():
         pytest.fail("ran unlocked")

@@ -78,6 +78,11 @@ def test_under_a_threading_condition(library, kind, depth):
         assert Thread(lock.acquire, False).result() is False
 
 
+def test_a_threading_condition_is_not_entitled_by_another_threads_hold():
+    with (condition := threading.Condition(shmlock.RLock())), pytest.raises(RuntimeError, match="un-acquired"):
+        Thread(condition.notify).result()
+
+
 def test_a_threading_condition_frees_an_rlock_for_other_processes(name, children):
     lock = shmlock.RLock(name)
     condition = threading.Condition(lock)

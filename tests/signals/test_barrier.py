@@ -127,16 +127,30 @@ def test_a_death_after_the_round_has_passed_breaks_nothing(barrier, arrive):
     assert_whole(barrier, arrive)
 
 
-def test_an_interrupted_party_withdraws(barrier, arrive, children):
-    def wait():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        with pytest.raises(KeyboardInterrupt):
-            barrier.wait()
+def wait_to_be_interrupted(barrier):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        barrier.wait()
 
-    party = children.fork(wait)
-    wait_for_waiters(barrier.name)
+
+def interrupt(party):
     party.send_signal(signal.SIGINT)
     party.result()
+
+
+def test_an_interrupted_party_withdraws(barrier, arrive, children):
+    party = children.fork(wait_to_be_interrupted, barrier)
+    wait_for_waiters(barrier.name)
+    interrupt(party)
+    assert_whole(barrier, arrive)
+
+
+def test_a_party_that_is_interrupted_during_the_action_still_counts(barrier, arrive, children):
+    party = children.fork(wait_to_be_interrupted, barrier)
+    wait_for_waiters(barrier.name)
+    [other] = arrive(1)
+    last = shmlock.Barrier(barrier.name, action=lambda: interrupt(party))
+    assert (attempt(last), other.result()) == (2, 1)
     assert_whole(barrier, arrive)
 
 

@@ -1,6 +1,7 @@
 """Condition across processes, with waiters and signallers that die, stop or are interrupted."""
 
 import mmap
+import pickle
 import signal
 import threading
 
@@ -74,6 +75,33 @@ def test_holding_the_condition_is_holding_its_lock(condition, lock, children):
         assert not children.fork(condition.acquire, False).result()
 
 
+def test_a_pickled_condition_has_the_same_lock(condition, lock):
+    with pickle.loads(pickle.dumps(condition)):
+        assert lock.locked()
+
+
+def test_a_condition_takes_over_its_locks_repair(name, children):
+    records = []
+    lock = shmlock.Lock(name, repair=records.append)
+    victim = children.fork(lock.acquire)
+    victim.result()
+    with shmlock.Condition(lock):
+        assert [record.pid for record in records] == [victim.pid]
+
+
+def test_wait_for_gives_each_wait_only_the_time_that_is_left():
+    timeouts = []
+
+    class Restless(shmlock.Condition):
+        def wait(self, timeout):
+            timeouts.append(timeout)
+            return super().wait(0.001)
+
+    with (condition := Restless()):
+        condition.wait_for(lambda: len(timeouts) == 3, PATIENCE)
+    assert PATIENCE >= timeouts[0] > timeouts[1] > timeouts[2]
+
+
 def test_the_lock_is_ours_and_the_same_for_all(condition, new_name):
     for other in (shmlock.RLock(new_name()), shmlock.Lock()):
         with pytest.raises(shmlock.MismatchError):
@@ -114,10 +142,12 @@ def test_a_notice_skips_the_dead(any_condition, waiter):
 
 
 def test_a_notice_is_not_kept_from_others_by_a_stopped_waiter(condition, waiter):
-    stopped, living = waiter(condition), waiter(condition)
+    stopped, living, third = (waiter(condition) for _ in range(3))
     stopped.stop()
     notify(condition)
     assert living.result() is True
+    assert wait(condition, 0.05) is False
+    assert is_waiting(condition.name, third)
     stopped.resume()
     assert stopped.result() is True
 
@@ -141,11 +171,11 @@ def test_a_notice_passes_on_once_if_its_waiter_dies_before_it_has_the_lock(condi
     assert is_waiting(condition.name, third)
 
 
-def test_a_notice_does_not_pass_to_one_who_came_after_it(condition, waiter):
+def test_a_notice_does_not_pass_to_one_who_came_after_it(condition, lock, waiter):
     first = waiter(condition)
     with condition:
-        first.stop()
         condition.notify()
+        wait_until(lambda: is_waiting(lock.name, first))  # or its death would go unnoticed for too long
         first.kill()
         assert condition.wait(0.05) is False
 

@@ -242,6 +242,8 @@ def test_one_timeout_breaks_the_barrier_for_all(library, start):
 def test_a_barriers_default_timeout(library, start):
     assert_broken(library.Barrier(2, None, BRIEFLY).wait, library.Barrier(2, timeout=0).wait)
     assert_broken(library.Barrier(2, list, BRIEFLY).wait, library.Barrier(2, action=list, timeout=BRIEFLY).wait)
+    with pytest.raises(threading.BrokenBarrierError):
+        start(library.Barrier(2, timeout=10 * PATIENCE).wait, 0)()
     barrier = library.Barrier(2, timeout=0)
     result = start(barrier.wait, PATIENCE)
     wait_until(lambda: barrier.n_waiting)
