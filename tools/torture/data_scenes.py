@@ -164,7 +164,8 @@ class Records(Scene):
     def __init__(self, stage, rng):
         super().__init__(stage, rng)
         self.kept = (self.name,)
-        self.followers = {}
+        self.followers, self.applied = {}, Counter()
+        self.length = shared_words(1)  # one that it is known to have reached
 
     def open(self):
         return shmlock.Journal(self.name)
@@ -190,6 +191,7 @@ class Records(Scene):
             actor.note(Event.ACCEPTED, token)
         if index is not None:
             actor.note(Event.PLACE, index)
+            self.length[0] = index + 1
         actor.dawdle()
 
     def _tokens(self, records):
@@ -202,17 +204,23 @@ class Records(Scene):
     def _follow(self, actor, journal):
         def apply(records):
             actor.note(Event.HANDLED, self._tokens(records)[-1])
-            actor.note(Event.PLACE, follower.position + len(records) - 1)
+            self.applied[actor] += len(records)
+            actor.note(Event.PLACE, self.applied[actor] - 1)
 
         if not (follower := self.followers.get(actor)):
             follower = self.followers[actor] = journal.follow(apply)
+        length = self.length[0]
         follower.extend()
+        applied = self.applied[actor]
+        require(applied == follower.position, f"a follower at {follower.position} was handed {applied} records")
+        require(applied >= length, f"a follower stopped at record {applied}, though {length} had been appended")
 
     def audit(self, actor, journal):
         records = []
         journal.follow(records.extend).extend()
         tokens, diaries = self._tokens(records), self.stage.diaries.read()
         reconcile(diaries, tokens)
+        require(len(journal) == len(tokens), f"the journal has {len(tokens)} records, and counts {len(journal)}")
         for token, index in pairs(diaries, Event.ACCEPTED, Event.PLACE) + pairs(diaries, Event.HANDLED, Event.PLACE):
             require(tokens[index : index + 1] == [token], f"record {index} is not the one that was seen there")
 
@@ -269,7 +277,11 @@ class Table(Scene):
         try:
             self._visit(actor, _READ, buffer.read())
         except shmlock.TornDataError:
-            self._visit(actor, _REPLACE, buffer.replace())
+            self._visit(actor, _WRITE, buffer.write(repair=True), repairs=True)
+        # Nobody is left to tear it, so a TornDataError is now a false one.
+        for party, block in (_WRITE, buffer.write), (_REPLACE, buffer.replace):
+            self._visit(actor, party, block())
+            self._visit(actor, _READ, buffer.read())
 
 
 SCENES = {"Queue.get": Gets, "Queue.order": SafeGets, "Queue.take": Takes, "Journal": Records, "SharedBuffer": Table}

@@ -1,9 +1,11 @@
 """Scenes for the signals: nobody wakes without cause, and nobody sleeps through one."""
 
+import time
 from collections import Counter
 
-from oracle import Event, cut_short, one_at_a_time, require, shared_words, values
+from oracle import MOST_ACTORS, Event, cut_short, one_at_a_time, require, shared_words, values
 from stage import PLAIN, STORM, TASKS, THREADS, Scene
+from worker import ACTORS_EACH
 
 import shmlock
 
@@ -61,38 +63,81 @@ class Flag(Scene):
         event.clear()
 
 
+_NOTIFIERS = 2
+
+
 class Notices(Scene):
+    """Slots 0 and 1 notify, and the others wait.
+
+    The next notice would hide a lost one. So once the witness, who is never killed, is due to wake, nobody
+    notifies until it has, and a lost notice is a hang.
+    """
+
     def __init__(self, stage, rng):
         super().__init__(stage, rng)
         self.room = one_at_a_time(self.name)
-        self.notices = shared_words(1)
+        self.notices, self.arrivals, self.witness_is_due = (shared_words(1) for _ in range(3))
+        self.line = shared_words(MOST_ACTORS)  # arrival and slot of each who may still be waiting for a notice
+        self.occupants = shared_words(self.slots)  # a slot's earlier processes are dead
+        self.witness = rng.choice((None, _NOTIFIERS))  # waiting for it slows a storm, so some have none
         self.lock_kind = rng.choice((None, "Lock", "RLock"))
+
+    def style(self, slot, rng):
+        return PLAIN if slot == self.witness else super().style(slot, rng)
+
+    def spares(self, slot):
+        return slot == self.witness
 
     def open(self):
         return shmlock.Condition(self.name, self.lock_kind and getattr(shmlock, self.lock_kind)(f"{self.name}-lock"))
 
     def step(self, actor, condition):
-        woken, timeout = True, actor.timeout()
+        self.occupants[actor.slot] = actor.number // ACTORS_EACH
+        if actor.slot < _NOTIFIERS and self.witness_is_due[0]:
+            time.sleep(0.0001)  # the witness needs the lock, and a CPU
+            return False
         actor.exposed = True
         with condition:
             actor.exposed = False
-            if actor.slot >= 2:
-                before = self.notices[0]
-                actor.exposed = True
-                woken = condition.wait(timeout)
-                actor.exposed = False
-                require(not woken or self.notices[0] != before, "a wait was woken, and nobody had notified")
+            got_on = (self._notify if actor.slot < _NOTIFIERS else self._wait)(actor, condition)
             visit = self.room.enter(0, actor.token())
-            if actor.slot < 2:
-                self.notices[0] += 1
-                if self.stage.phase == STORM and actor.chance(0.2):
-                    condition.notify_all()
-                else:
-                    condition.notify()
             actor.dawdle()
             self.room.leave(visit)
             actor.exposed = True
+        return got_on
+
+    def _wait(self, actor, condition):
+        before, timeout = self.notices[0], None if actor.slot == self.witness else actor.timeout()
+        self.arrivals[0] += 1
+        self.line[actor.number] = self.arrivals[0] * self.slots + actor.slot
+        actor.exposed = True
+        woken = condition.wait(timeout)
+        actor.exposed = False
+        self.line[actor.number] = 0
+        if actor.slot == self.witness:
+            self.witness_is_due[0] = False
+        require(not woken or self.notices[0] != before, "a wait was woken, and nobody had notified")
         return woken
+
+    def _notify(self, actor, condition):
+        if self.witness_is_due[0]:
+            return False
+        line = sorted((entry, number) for number, entry in enumerate(self.line) if entry)
+        self.notices[0] += 1
+        if self.stage.phase == STORM and actor.chance(0.2):
+            count = len(line)
+            condition.notify_all()
+        else:
+            count = actor.random.choice((1, 1, 1, 2))
+            condition.notify(count)
+        # The dead may take a notice, but must pass it on.
+        living = [entry % self.slots for entry, number in line if self._may_live(entry % self.slots, number)]
+        self.witness_is_due[0] = self.witness in living[:count]
+        for _, number in line[:count]:
+            self.line[number] = 0
+
+    def _may_live(self, slot, number):
+        return self.occupants[slot] == number // ACTORS_EACH
 
     def audit(self, actor, condition):
         with condition:
@@ -108,6 +153,11 @@ class Meetings(Scene):
     def __init__(self, stage, rng):
         super().__init__(stage, rng)
         self.last_action = shared_words(1)
+        # Each death excuses a missing party, so some rounds have only stops and timeouts.
+        self.is_gentle = rng.random() < 0.3
+
+    def spares(self, slot):
+        return self.is_gentle
 
     def open(self):
         return shmlock.Barrier(self.name, self.parties)
@@ -139,10 +189,13 @@ class Meetings(Scene):
     def audit(self, actor, barrier):
         diaries = self.stage.diaries.read()
         passes, meetings = Counter(values(diaries, Event.PLACE)), len(values(diaries, Event.HANDLED))
-        most = max(passes.values())
-        require(most <= meetings, f"{meetings} meetings handed out the indices {passes}")
-        missing = most * self.parties - passes.total()
-        require(0 <= missing <= cut_short(diaries), f"parties passed without their fellows: {passes}")
+        unknown = cut_short(diaries)
+        # One who is interrupted withdraws, and the next to arrive may then repeat an index.
+        repeats = unknown if self.stage.has_interrupts and not self.is_gentle else 0
+        passed = max(passes[self.parties - 1], max(passes.values()) - repeats)
+        fits = passed <= meetings and passes.total() <= meetings * self.parties
+        require(fits, f"{meetings} meetings handed out the indices {passes}")
+        require(passed * self.parties - passes.total() <= unknown, f"parties passed without their fellows: {passes}")
 
 
 SCENES = {"Event": Flag, "Condition": Notices, "Barrier": Meetings}

@@ -37,41 +37,55 @@ class Parents(Scene):
 
 
 _BATCH = 20
+_POOL_WORKERS = 2
 
 
-def _pool_task(place, fuse, item):
+def _pool_task(place, fuse, nap, item):
     _inherited["runs"][place] += 1
-    light_fuse(fuse)
+    if fuse and not _inherited.get("is doomed"):
+        _inherited["is doomed"] = True
+        _inherited["deaths"][place] += 1
+        light_fuse(fuse)
+    if nap:  # or a death would seldom find either worker in a task
+        time.sleep(nap)
     if item is None:
         raise Rejected
     return item
 
 
 class Pools(Parents):
+    """Each attempt that is lost must be paid for with a death of its own."""
+
     def step(self, actor, _):
         if "pool" not in _inherited:
-            _inherited["runs"] = shared_words(_BATCH)
-            _inherited["pool"] = shmlock.WorkerPool(2, max_tasks_per_child=actor.random.choice((None, 50)))
-            _inherited["spare fuses"] = 0
-        runs, tasks = _inherited["runs"], []
+            _inherited.update(runs=shared_words(_BATCH), deaths=shared_words(_BATCH), unspent=0)
+            _inherited["pool"] = shmlock.WorkerPool(_POOL_WORKERS, max_tasks_per_child=actor.random.choice((None, 50)))
+        runs, deaths, tasks = _inherited["runs"], _inherited["deaths"], []
         for place in range(_BATCH):
             token, fuse, retries = actor.token(), _fuse(actor, 0.03), actor.random.choice((0, 0, 2))
             item = None if actor.chance(0.05) else make_item(actor, token)
             if isinstance(item, tuple):
                 item = (*item[:2], bytes(item[2]))
-            runs[place] = 0
-            _inherited["spare fuses"] += bool(fuse) * (retries + 1)
-            future = _inherited["pool"].schedule(_pool_task, (place, fuse, item), retries=retries)
-            tasks.append((future, item and token, retries))
-        for place, (future, token, retries) in enumerate(tasks):
-            try:
-                require(token_of(future.result()) == token and runs[place], "a future got another task's result")
-            except Rejected:
-                require(token is None, "a future got another task's error")
-            except shmlock.WorkerDied:
-                _inherited["spare fuses"] -= 1
-                require(_inherited["spare fuses"] >= 0, "more tasks failed than workers died")
-            require(runs[place] <= retries + 1, f"a task with {retries} retries ran {runs[place]} times")
+            nap = 0.002 * actor.chance(0.5 if fuse else 0.1)
+            runs[place] = deaths[place] = 0
+            future = _inherited["pool"].schedule(_pool_task, (place, fuse, nap, item), retries=retries)
+            tasks.append((future, item and token, retries + 1))
+        lost = sum(self._attempts_lost(place, *task) for place, task in enumerate(tasks))
+        died = _inherited["unspent"] + sum(deaths)
+        require(lost <= died, f"tasks lost {lost} attempts, and at most {died} workers died")
+        _inherited["unspent"] = min(died - lost, _POOL_WORKERS)  # their fuses may still be burning
+
+    def _attempts_lost(self, place, future, token, attempts):
+        """The fewest that explain its outcome."""
+        error, runs = future.exception(), _inherited["runs"][place]
+        require(runs <= attempts, f"a task with {attempts - 1} retries ran {runs} times")
+        if isinstance(error, shmlock.WorkerDied):
+            return attempts if token else 1
+        if isinstance(error, Rejected):
+            require(token is None, "a future got another task's error")
+            return attempts - runs
+        require(token_of(future.result()) == token and runs, "a future got another task's result")
+        return runs - 1
 
 
 _ITEMS_EACH = 30
@@ -144,6 +158,7 @@ class Stops(Scene):
         first = {}
         for token, epoch in pairs(self.stage.diaries.read(), Event.HANDLED, Event.PLACE):
             require(first.setdefault(epoch, token) == token, "a later error replaced the first")
+        require(len(set(first.values())) == len(first), "an error outlasted clear_stop()")
 
 
 def _ordered_task(token, fails):
@@ -151,14 +166,21 @@ def _ordered_task(token, fails):
     exposed, actor.exposed = actor.exposed, False
     visit = scene.room.enter(0, token)
     turn = scene.turns[0] = scene.turns[0] + 1
+    actor.note(Event.REFUSED, scene.dropped_up_to[0])
     actor.note(Event.HANDLED, token)
     actor.note(Event.PLACE, turn)
     actor.dawdle()
     scene.room.leave(visit)
     if fails:
+        scene.dropped_up_to[0] = scene.recent_id[0]
         raise Rejected
     actor.note(Event.CONSUMED, token)
     actor.exposed = exposed
+
+
+def _has_cause(error):
+    """A task that was submitted whole is dropped only for a failure, though a slow waiter may not learn which."""
+    return not isinstance(error, shmlock.TaskDropped) or "long ago" in str(error) or "Three runners" in str(error)
 
 
 class Orders(Scene):
@@ -170,7 +192,7 @@ class Orders(Scene):
         super().__init__(stage, rng)
         self.kept = (self.name,)
         self.room = one_at_a_time(self.name)
-        self.turns = shared_words(1)
+        self.turns, self.recent_id, self.dropped_up_to = (shared_words(1) for _ in range(3))
 
     def style(self, slot, rng):
         return PLAIN if self.serves(slot) else super().style(slot, rng)
@@ -193,10 +215,12 @@ class Orders(Scene):
             actor.exposed = False
             actor.note(Event.OFFERED, token)
             actor.note(Event.PLACE, task)
+            self.recent_id[0] = task
             actor.exposed = True
             done = executor.wait_for(task, timeout)
             actor.exposed = False
-        except (Rejected, shmlock.WorkerDied):
+        except (Rejected, shmlock.WorkerDied, shmlock.TaskDropped) as error:
+            require(_has_cause(error), "lost task: it was dropped for no failure, and its submit() had returned")
             executor.clear_error()
             return False
         if done:
@@ -211,6 +235,8 @@ class Orders(Scene):
         require(len(set(ran)) == len(ran), "a task ran twice")
         order = [ids[token] for token in ran if token in ids]
         require(order == sorted(order), "tasks ran out of order")
+        for dropped, token in pairs(diaries, Event.REFUSED, Event.HANDLED):
+            require(token not in ids or ids[token] > dropped, "a task ran, though it was pending when another failed")
         unfinished = set(values(diaries, Event.ACCEPTED)) - set(values(diaries, Event.CONSUMED))
         require(not unfinished, f"{len(unfinished)} tasks read as done, and had not returned")
 
