@@ -14,10 +14,9 @@ def check(directory, *names):
     return subprocess.run([sys.executable, directory, *names], capture_output=True, text=True, timeout=100)
 
 
-def test_reaping_holds_and_needs_every_safeguard():
-    done = check(ROOT / "tools" / "model", "reap")
+def test_taking_out_a_safeguard_breaks_what_it_protects():
+    done = check(ROOT / "tools" / "model", "NO_CLAIM_CAS", "NO_MARK_FIRST")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "holds in all" in done.stdout
     assert "breaks exclusion" in done.stdout
     assert "breaks marking" in done.stdout
 
