@@ -336,7 +336,8 @@ def test_a_take_that_ends_behind_a_stopped_process_is_settled_later_and_forgives
     assert_as_good_as_new(jobs)
 
 
-def test_a_get_that_ends_behind_a_stopped_process_is_counted_done_once(victims, stepping, name):
+@pytest.mark.parametrize("who_says", ["the getter", "another", "its survivor"])
+def test_a_get_that_ends_behind_a_stopped_process_is_counted_done_once(victims, stepping, name, who_says):
     jobs = filled(name, LARGE, 2)
     code = """
         jobs = shmlock.Queue(sys.argv[1])
@@ -353,36 +354,13 @@ def test_a_get_that_ends_behind_a_stopped_process_is_counted_done_once(victims, 
     getter.resume()
     assert getter.read_line() == "got"
     victims.end()
-    getter.write_line()
-    assert getter.read_line() == "done"
-    jobs.get()
-    getter.kill()
-    assert not jobs.join(0.05)
-    jobs.task_done()
-    assert jobs.join(0)
-
-
-@pytest.mark.parametrize("getter_dies_first", [False, True])
-def test_a_get_that_ends_behind_a_stopped_process_is_counted_once_if_another_says_done(
-    victims, stepping, name, getter_dies_first
-):
-    jobs = filled(name, LARGE, 2)
-    code = """
-        jobs = shmlock.Queue(sys.argv[1])
-        arm("get.copied", signal.SIGSTOP)
-        jobs.get()
-        input("got\\n")
-    """
-    getter = stepping(code, name)
-    wait_until(getter.is_stopped)
-    victims.aim("guard.entered", signal.SIGSTOP)
-    assert victims.start(QUEUE, "it.qsize()", name=name) == "stopped"
-    getter.resume()
-    assert getter.read_line() == "got"
-    victims.end()
-    if getter_dies_first:
+    if who_says == "its survivor":
         getter.kill()
-    jobs.task_done()
+    if who_says == "the getter":
+        getter.write_line()
+        assert getter.read_line() == "done"
+    else:
+        jobs.task_done()
     jobs.get()
     getter.kill()
     assert not jobs.join(0.05)

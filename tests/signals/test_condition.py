@@ -271,3 +271,27 @@ def test_a_lock_that_a_wait_could_not_retake_does_not_excuse_a_later_block_from_
     can_repair = True
     assert wait(condition, 0.001) is False
     assert not condition.locked()
+
+
+def test_a_slow_passing_on_does_not_undo_a_later_notice(condition, lock, waiter, stepping):
+    first, second = waiter(condition), waiter(condition)
+    first.stop()
+    second.stop()
+    notify(condition)
+    code = """
+        condition = shmlock.Condition(sys.argv[1], shmlock.RLock(sys.argv[2]))
+        with condition:
+            input("ready\\n")
+            arm("notify.chosen", signal.SIGSTOP)
+            print(condition.wait(20))
+    """
+    late = stepping(code, condition.name, lock.name)
+    assert late.read_line() == "ready"
+    first.kill()
+    late.write_line()
+    wait_until(late.is_stopped)  # as it hands the first one's notice to the second
+    notify(condition)  # the second gets this one, which is meant for the late waiter too
+    late.resume()
+    wait_until(lambda: not late.is_stopped())
+    second.kill()
+    assert late.read_line() == "True"
