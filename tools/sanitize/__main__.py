@@ -45,6 +45,8 @@ def check_addresses(folder, options, pytest_arguments):
     print("== building the core", flush=True)
     os.environ["CC"] = "gcc"
     env = build_copy(folder, DEBUGGABLE + ADDRESS)
+    calm_forks = folder / "calm_forks.so"
+    subprocess.run(["gcc", "-O1", "-shared", "-fPIC", HERE / "calm_forks.c", "-o", calm_forks], check=True)
     # Reports go to files, since a process that is meant to die could otherwise take one with it.
     reports = folder / "reports"
     reports.mkdir()
@@ -52,7 +54,7 @@ def check_addresses(folder, options, pytest_arguments):
     common = f"abort_on_error=1:log_path={reports}/report"
     env |= {
         "PYTHONMALLOC": "malloc",
-        "LD_PRELOAD": runtime("libasan.so"),
+        "LD_PRELOAD": f"{runtime('libasan.so')} {calm_forks}",
         # Python leaks at exit by design; tests/robustness/test_leaks.py looks for ours.
         # Tests crash processes on purpose, so a SIGSEGV is left for them and for torture to judge.
         "ASAN_OPTIONS": f"{common}:detect_leaks=0:handle_segv=0:allocator_may_return_null=1:quarantine_size_mb=16",
