@@ -56,6 +56,8 @@ def drain(queue):
     try:
         for item in queue:
             items.append(item)
+    except pytest.fail.Exception:  # the test's deadline
+        raise
     except BaseException as error:
         return items, type(error)
     return items, None
