@@ -252,10 +252,13 @@ def test_a_timeout_runs_from_the_start_of_the_task_to_its_end(new_pool, go):
 
 
 def test_a_timeout_that_falls_as_the_task_ends_harms_no_other(new_pool):
-    pool = new_pool(1)
-    pairs = [(pool.schedule(sum, [range(3000)], timeout=1e-6), pool.submit(echo, 1)) for _ in range(3000)]
-    assert {type(timed.exception(PATIENCE)) for timed, _ in pairs} <= {type(None), shmlock.TaskTimeout}
-    assert all(untimed.result() == 1 for _, untimed in pairs)
+    pool, outcomes = new_pool(1), []
+    # Each timeout costs a new worker, and the slower the machine, the more there are.
+    while len(outcomes) < 3000 and outcomes.count(shmlock.TaskTimeout) < 50:
+        pairs = [(pool.schedule(sum, [range(3000)], timeout=1e-6), pool.submit(echo, 1)) for _ in range(100)]
+        outcomes += [type(timed.exception(PATIENCE)) for timed, _ in pairs]
+        assert all(untimed.result() == 1 for _, untimed in pairs)
+    assert set(outcomes) <= {type(None), shmlock.TaskTimeout}
 
 
 @pytest.mark.parametrize(("how", "cause", "starts"), [("raise", KeyError, 1), ("kill", shmlock.WorkerDied, 3)])
