@@ -164,8 +164,8 @@ int seats_patrol(Segment *segment, Patrol patrol)
 /* For those who need not wait: the dead would go unnoticed for as long as nobody did. */
 void seats_patrol_in_passing(Segment *segment, uint64_t now)
 {
-    uint64_t start = clock_now();
+    uint64_t start = read_clock(CLOCK_THREAD_CPUTIME_ID); /* losing the CPU must not put the next one off */
     seats_patrol(segment, PATROL_HOLDERS);
-    uint64_t pause = (clock_now() - start) * PASSING_PATROL_SHARE;
+    uint64_t pause = (read_clock(CLOCK_THREAD_CPUTIME_ID) - start) * PASSING_PATROL_SHARE;
     segment->patrol_at = now + LESSER(GREATER(pause, MILLISECOND), SECOND);
 }

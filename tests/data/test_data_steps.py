@@ -124,7 +124,8 @@ def remove_one(victims, name, size, action, count=2):
 
     victims.run(QUEUE, action, put, name=name, size=size)
     left = drain(jobs)
-    assert left in (others, [0, *others])
+    # While there are other items, a getter looks for dead takers only now and then.
+    assert left == others or (sorted(left) == [0, *others] and (left[0] == 0 or victims.fate == "killed"))
     assert_as_good_as_new(jobs)
     return left == others
 
@@ -163,7 +164,7 @@ def cleaning_up_after_a_killed_taker(victims, name, size):
     with victims.aimed_at("guard.committing", signal.SIGKILL, 1):
         assert victims.start(QUEUE, "with it.take(): raise KeyError", name=name) == "killed"
     victims.run(f"{QUEUE}; import logging; logging.disable()", "it.qsize()", lambda: jobs.join(0.001), name=name)
-    assert drain(jobs) == [0, 1]
+    assert sorted(drain(jobs)) == [0, 1]
     assert_as_good_as_new(jobs)
 
 

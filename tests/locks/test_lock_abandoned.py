@@ -6,7 +6,7 @@ import time
 import pytest
 from company import Thread, only, run_async
 from doors import MARKING, NESTING, REPAIRABLE, Door
-from harness import PATIENCE, wait_for_waiters
+from harness import PATIENCE, wait_for_waiters, wait_until
 
 import shmlock
 
@@ -56,6 +56,8 @@ def test_repair_runs_once_alone_and_before_the_body(door, others):
     assert mending.visit()
     assert not calls
     holder = others.dead_holder(door.writer)
+    if door.kind == "group":  # a newcomer to the dead one's group does not look at each entry
+        assert door.lock.abandoned
     with mending.plain:
         assert calls == [(holder.pid, False, False)]
         assert door.lock.abandoned is None
@@ -156,7 +158,7 @@ def test_a_newcomer_repairs_after_a_member_of_its_own_group(door, others):
     mending = door.reopened(repair=records.append)
     assert mending.visit()
     holder = others.dead_holder(door)
-    assert mending.visit()
+    wait_until(lambda: mending.visit() and records)
     assert [record.pid for record in records] == [holder.pid]
 
 

@@ -114,9 +114,13 @@ def test_a_fork_holds_under_its_own_identity(kind, name, children):
     child = stay(children, kind.change, lock)
     assert [one.pid for one in shmlock.inspect(name).holders] == [child.pid]
     child.kill()
-    kind.change(lock)
-    kind.release(lock)
-    assert shmlock.inspect(name).stats.recoveries == 1
+
+    def recoveries_after_a_visit():
+        kind.change(lock)
+        kind.release(lock)
+        return shmlock.inspect(name).stats.recoveries
+
+    assert wait_until(recoveries_after_a_visit) == 1
 
 
 def test_300_forks_while_threads_use_and_reopen_locks(new_name, children):
