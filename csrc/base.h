@@ -30,6 +30,7 @@
 
 #define LIKELY(test) __builtin_expect(!!(test), 1)
 #define UNLIKELY(test) __builtin_expect(!!(test), 0)
+#define OUT_OF_LINE __attribute__((cold, noinline)) /* keeps a rare path from swelling a hot caller */
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 #define ROUND_UP(size, unit) (((size) + (unit) - 1) / (unit) * (unit))

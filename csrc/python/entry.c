@@ -118,7 +118,7 @@ static void spoil_unseen_permit(Seat *seat)
 }
 
 /* For a hold that the caller is not going to get. */
-static void take_away(Claim *claim, uint64_t serial, const Entry *entry)
+OUT_OF_LINE static void take_away(Claim *claim, uint64_t serial, const Entry *entry)
 {
     if (is_still_held(claim, serial)) {
         spoil_unseen_permit(claim->seat);

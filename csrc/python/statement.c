@@ -81,7 +81,7 @@ static void statement_dealloc(Statement *statement)
 
 /* Before 3.15 an ExitStack looks __exit__ up on the class, just before it enters. Permits differ, so
  * it too must give back the very one that it took. */
-static Statement *exit_for_stack(Enterable *subject, const PyThreadState *state)
+OUT_OF_LINE static Statement *exit_for_stack(Enterable *subject, const PyThreadState *state)
 {
     Binder *copy = newest_copy;
     newest_copy = NULL;
@@ -108,7 +108,7 @@ static inline PyObject *enter(Enterable *subject, Manner manner)
 }
 
 /* For a block that does not know its own hold, or whose hold was released and taken anew. */
-static PyObject *exit_by_owner(Enterable *subject, bool knew_its_hold)
+OUT_OF_LINE static PyObject *exit_by_owner(Enterable *subject, bool knew_its_hold)
 {
     const Entry *entry = &subject->entry;
     const Owner *owner = owner_now();
