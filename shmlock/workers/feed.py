@@ -26,7 +26,7 @@ from ..segment.native import lib
 from .announcing import Announcing
 from .coordinator import Coordinator
 from .errors import WorkerDied
-from .processes import Child, fork_child, outlast_dying_parent, parent_has_ended, wait_for_any
+from .processes import Child, fork_child, outlast_dying_parent, parent_has_ended, parent_pid, wait_for_any
 
 TICK = 0.02  # how often a stop is looked for
 _PAUSE_AT = 16 * 2**20
@@ -124,7 +124,7 @@ class Feed(Announcing):
 
     # The supervisor
 
-    def supervise(self, parent: int) -> None:
+    def supervise(self) -> None:
         with self.coordinator._as_runner(), self.queue._hold_at(_AT_WORK, 0, None):
             producers: dict[Child, int] = {}
             try:
@@ -137,7 +137,7 @@ class Feed(Announcing):
                 self._watch_over(producers)
                 if parent_has_ended() and not self.all_have_ended():
                     self._kill(producers)
-                    self.fail(self.death_of_parent(parent))
+                    self.fail(self.death_of_parent(parent_pid()))
             except Exception as error:
                 self.fail(error)
             self._kill(producers)

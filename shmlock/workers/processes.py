@@ -83,6 +83,11 @@ def _hung_up(ends: Iterable[int], timeout: float) -> list[int]:
     return [end for end, _ in poll.poll(timeout * 1000)]
 
 
+def parent_pid() -> int:
+    """Still the same once it has ended."""
+    return _parent
+
+
 def parent_has_ended() -> bool:
     """For a child that `outlives_parent`."""
     return _end_to_parent is not None and bool(_hung_up([_end_to_parent], 0))

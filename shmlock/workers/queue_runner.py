@@ -212,7 +212,7 @@ class QueueRunner:
         if not self.coordinator.should_stop() and self._feed.queue_is_shut_down():
             raise ShutDown(f"{self.queue.name!r} is shut down, so nothing could be put on it. Use a new queue.")
         is_watching = threading.Event()
-        supervisor = fork_child(self._feed.supervise, os.getpid(), outlives_parent=True)
+        supervisor = fork_child(self._feed.supervise, outlives_parent=True)
         try:
             self._monitor = threading.Thread(
                 target=self._watch, args=(supervisor, is_watching), name="shmlock-queue-runner", daemon=True
