@@ -15,39 +15,51 @@ static struct flock life_byte(uint64_t life)
     return (struct flock){.l_type = F_WRLCK, .l_start = (off_t)(FIRST_LIFE_BYTE + (life & LIFE_MASK)), .l_len = 1};
 }
 
-static int lock_new_life(Segment *segment, int fd, uint64_t flags, uint64_t *life)
+/* A lent life is shared: it lasts as long as any of the descriptions that lock it. */
+int life_share(int fd, uint64_t life)
 {
-    *life = flags | (ADD(segment->header->lives, 1) << LIFE_PID_BITS | process.pid) % LIFE_LENT;
-    struct flock lock = life_byte(*life);
-    return fcntl(fd, flags & LIFE_FRAGILE ? F_SETLK : F_OFD_SETLK, &lock) ? -errno : 0;
+    struct flock lock = life_byte(life);
+    lock.l_type = life & LIFE_LENT ? F_RDLCK : F_WRLCK;
+    return fcntl(fd, life & LIFE_FRAGILE ? F_SETLK : F_OFD_SETLK, &lock) ? -errno : 0;
 }
 
-/* Starts a life that lasts as long as the open file description of `fd`. */
-int life_lend(Segment *segment, int fd, uint64_t *life)
+/* Ends every share that the description of `fd` has, in whichever processes have it open. */
+void life_revoke(int fd)
 {
-    return lock_new_life(segment, fd, LIFE_LENT, life);
+    struct flock lock = {.l_type = F_UNLCK, .l_start = FIRST_LIFE_BYTE};
+    fcntl(fd, F_OFD_SETLK, &lock);
+}
+
+int life_start(Segment *segment, int fd, uint64_t flags, uint64_t *life)
+{
+    *life = flags | (ADD(segment->header->lives, 1) << LIFE_PID_BITS | process.pid) % LIFE_LENT;
+    return life_share(fd, *life);
 }
 
 /* Only a mapping keeps the description open: no child inherits it, and no close() can end it. */
-static int take_by_mapping(Segment *segment)
+int life_pin(Segment *segment, uint64_t flags, uint64_t *pinned, void **pin)
 {
     uint64_t life;
     int fd = segment_reopen(segment);
     if (fd < 0)
         return fd;
-    int result = lock_new_life(segment, fd, 0, &life);
+    int result = life_start(segment, fd, flags, &life);
     void *page = result ? MAP_FAILED : mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
     if (page != MAP_FAILED && !madvise(page, 1, MADV_DONTFORK)) {
-        segment->life_page = page;
-        segment->life = life;
+        *pin = page;
+        *pinned = life;
     } else if (!result) {
         result = -errno;
         if (page != MAP_FAILED)
-            munmap(page, 1);
+            life_unpin(page);
     }
     close(fd);
     return result;
 }
+
+void life_unpin(void *pin) { munmap(pin, 1); }
+
+static int take_by_mapping(Segment *segment) { return life_pin(segment, 0, &segment->life, &segment->life_page); }
 
 /* The caller keeps forks out meanwhile. */
 int life_take(Segment *segment)
@@ -58,7 +70,7 @@ int life_take(Segment *segment)
     /* Forked after giving up the right to open the file. A per-process lock ends when any descriptor
      * of the file is closed, so others do not take its end alone for a death. */
     uint64_t life;
-    if (!(result = lock_new_life(segment, segment->fd, LIFE_FRAGILE, &life)))
+    if (!(result = life_start(segment, segment->fd, LIFE_FRAGILE, &life)))
         segment->life = life;
     return result;
 }
@@ -74,7 +86,7 @@ void life_renew_in_child(Segment *segment)
 void life_end(Segment *segment)
 {
     if (segment->life_page)
-        munmap(segment->life_page, 1);
+        life_unpin(segment->life_page);
     segment->life_page = NULL;
     segment->life = 0;
 }

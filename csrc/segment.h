@@ -82,7 +82,11 @@ int file_lock(int fd, short type, uint64_t byte);
 
 /* life.c */
 int life_take(Segment *segment);
-int life_lend(Segment *segment, int fd, uint64_t *life);
+int life_start(Segment *segment, int fd, uint64_t flags, uint64_t *life);
+int life_share(int fd, uint64_t life);
+void life_revoke(int fd);
+int life_pin(Segment *segment, uint64_t flags, uint64_t *pinned, void **pin);
+void life_unpin(void *pin);
 void life_end(Segment *segment);
 void life_renew_in_child(Segment *segment);
 bool life_has_ended(Segment *segment, uint64_t life, uint64_t pid_namespace);
@@ -93,7 +97,7 @@ void lifetime_start(void);
 int segment_create(Segment *segment, const char *file, const Recipe *recipe);
 int segment_join(Segment *segment, const char *file, int fd);
 void segment_leave(Segment *segment);
-int segment_token(Segment *segment, uint64_t *life);
+int segment_token(Segment *segment, uint64_t shared_life, uint64_t *own_life);
 void segments_leave_all(void);
 void segments_leave_at_exit(void);
 bool activity_begin(void);

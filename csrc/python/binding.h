@@ -55,6 +55,14 @@ static inline bool same_owner(const Owner *one, const Owner *other)
 
 /* attachment.c and claim.c */
 
+/* Of a hold that is shared with a job. */
+typedef struct {
+    void *pin;           /* the caller's share in `life`, or NULL if nothing is lent */
+    uint64_t life;       /* the seat's meanwhile */
+    uint64_t token_life; /* the latest token's alone, to tell whether anybody still has it */
+    uint32_t heir;       /* the pid of a killed job whose offspring may be at work, and keep the hold */
+} Loan;
+
 /* This process's side of one seat. Claims are reused but never freed, so a stale pointer to one can
  * be told by its serial. */
 typedef struct Claim {
@@ -69,6 +77,7 @@ typedef struct Claim {
     uint64_t deaths_seen;
     bool in_block;     /* of a permit: a block knows its index, and will give it back */
     bool in_statement; /* and that block's __exit__ knows this very claim */
+    Loan loan;
 } Claim;
 
 /* One for each segment that the process has open. Handles, waits and holds each keep a reference. */
@@ -96,6 +105,8 @@ PyObject *raise_errno(PyObject *name, int result);
 #define SPARE_SEATS 8
 Claim *claim_new(Attachment *attachment);
 void claim_retire(Claim *claim);
+/* Its seat is no longer this process's. */
+void claim_forget(Claim *claim);
 /* Ends the claim's errand, if it has one, and puts it back. */
 void claim_drop(Claim *claim);
 
@@ -123,6 +134,14 @@ static inline void claim_put_back(Claim *claim)
     attachment->spare = claim;
     attachment->spare_count++;
 }
+
+/* A descriptor for a job to inherit, or a negative errno. */
+int loan_token(Claim *claim);
+void loan_name_job(Claim *claim, uint32_t pid);
+/* The caller has closed its tokens. Negative with an exception set. */
+int loan_end_job(Claim *claim, Handle *handle, bool job_died);
+/* At the last release. True if the seat is left to the tokens, to pass on as a dead holder's after them. */
+bool loan_bequeath(Claim *claim);
 
 static inline void seat_sign(Seat *seat, const Owner *owner, uint32_t flags)
 {

@@ -22,7 +22,7 @@ Claim *claim_new(Attachment *attachment)
     return claim;
 }
 
-static void forget(Claim *claim)
+void claim_forget(Claim *claim)
 {
     claim->serial++;
     claim->next = retired;
@@ -32,7 +32,7 @@ static void forget(Claim *claim)
 void claim_retire(Claim *claim)
 {
     seat_give_back(&claim->attachment->segment, claim->seat);
-    forget(claim);
+    claim_forget(claim);
 }
 
 void claim_drop(Claim *claim)
@@ -51,5 +51,5 @@ void claim_drop(Claim *claim)
         return;
     }
     STORE(claim->seat->state, PEEK(claim->seat->state) | STATE_LOOSE);
-    forget(claim);
+    claim_forget(claim);
 }

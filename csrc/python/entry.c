@@ -35,11 +35,16 @@ static inline void end_hold(Claim *claim)
 {
     Attachment *attachment = claim->attachment;
     PyObject *task = claim->owner.task;
-    gate_leave(&attachment->segment, claim->seat, claim->want);
+    bool is_bequeathed = UNLIKELY(claim->loan.pin) && loan_bequeath(claim);
+    if (LIKELY(!is_bequeathed))
+        gate_leave(&attachment->segment, claim->seat, claim->want);
     *(claim->previous ? &claim->previous->next : &attachment->held) = claim->next;
     if (claim->next)
         claim->next->previous = claim->previous;
-    claim_put_back(claim);
+    if (LIKELY(!is_bequeathed))
+        claim_put_back(claim);
+    else
+        claim_forget(claim);
     Py_DECREF(attachment);
     Py_XDECREF(task);
 }
@@ -55,7 +60,8 @@ static void release_level(Claim *claim, uint32_t want)
         claim->want = claim->inner_want;
         claim->depth = claim->inner;
         claim->inner = 0;
-        gate_downgrade(&claim->attachment->segment, claim->seat, claim->want);
+        if (!claim->loan.heir) /* who may still be writing */
+            gate_downgrade(&claim->attachment->segment, claim->seat, claim->want);
     }
     claim->scoped = LESSER(claim->scoped, claim->depth + claim->inner);
     show_hold(claim);

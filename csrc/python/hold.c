@@ -95,23 +95,19 @@ static int keep_copy(PyObject *tokens, int fd)
     return result;
 }
 
-/* Moves the caller's hold to a new life, which lasts while anyone has the first token open. The tokens
- * are descriptors, and go into the caller's list, since an interrupt could lose a result. */
+/* The tokens go into the caller's list, since an interrupt could lose a result. */
 static PyObject *hold_lend(Enterable *hold, PyObject *tokens)
 {
     Claim *claim = own_claim(hold);
-    uint64_t life;
     if (!claim)
         return NULL;
-    Segment *segment = &claim->attachment->segment;
-    int fd = segment_token(segment, &life);
+    int fd = loan_token(claim), tripwire = claim->attachment->segment.tripwire_fd;
     if (fd < 0)
         return raise_errno(claim->attachment->name, fd);
     int result = keep_copy(tokens, fd);
     close(fd);
-    if (result || (segment->tripwire_fd >= 0 && (result = keep_copy(tokens, segment->tripwire_fd))))
+    if (result || (tripwire >= 0 && (result = keep_copy(tokens, tripwire))))
         return raise_errno(claim->attachment->name, result);
-    STORE(claim->seat->life, life);
     Py_RETURN_NONE;
 }
 
@@ -121,53 +117,25 @@ static PyObject *hold_name_job(Enterable *hold, PyObject *number)
     Claim *claim = PyErr_Occurred() ? NULL : own_claim(hold);
     if (!claim)
         return NULL;
-    POKE(claim->seat->pid, pid);
-    POKE(claim->seat->thread, pid);
-    POKE(claim->seat->flags, 0); /* the caller may end the job, so no cycle through it is certain */
+    loan_name_job(claim, pid);
     Py_RETURN_NONE;
 }
 
-/* What a killed job started may still be at work. So the seat stays with the token, and passes on as
- * a dead holder's once that is closed everywhere. The claim gets an idle seat to release instead. */
-static PyObject *leave_to_token(Claim *claim)
-{
-    Seat *idle;
-    int result = seat_claim(&claim->attachment->segment, &idle);
-    if (result)
-        return raise_errno(claim->attachment->name, result);
-    POKE(idle->permit, PERMIT_INDEX);
-    claim->seat = idle;
-    Py_RETURN_NONE;
-}
-
-static PyObject *take_back(Enterable *hold, bool job_died)
-{
-    Claim *claim = own_claim(hold);
-    if (!claim)
-        return NULL;
-    if (job_died && claim->depth == 1 && !claim->inner)
-        return leave_to_token(claim);
-    Segment *segment = &claim->attachment->segment;
-    Seat *seat = claim->seat;
-    STORE(seat->life, segment->life);
-    int result = !job_died ? 0 : UNTIL_GUARDED(hold->entry.handle, claim->attachment, NEVER,
-                                               seat_mark_abandoned(segment, seat));
-    POKE(seat->pid, process.pid);
-    seat_sign(seat, &claim->owner, claim->rules & RULE_OWNED || claim->scoped ? FLAG_OWNED : 0);
-    return result < 0 ? NULL : Py_NewRef(Py_None);
-}
-
-/* One call, so that no interrupt leaves a token open. They close last: until then the hold lives by them. */
+/* One call, so that no interrupt leaves a token open. */
 static PyObject *hold_take_back(Enterable *hold, PyObject *args)
 {
     PyObject *tokens;
     int job_died;
     if (!PyArg_ParseTuple(args, "O!p", &PyList_Type, &tokens, &job_died))
         return NULL;
-    PyObject *result = take_back(hold, job_died);
-    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tokens); index++)
-        close((int)PyLong_AsLong(PyList_GET_ITEM(tokens, index)));
-    return result;
+    Claim *claim = own_claim(hold);
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tokens); index++) {
+        int fd = (int)PyLong_AsLong(PyList_GET_ITEM(tokens, index));
+        if (claim && !index && !job_died) /* what a finished job left running has no share in the hold */
+            life_revoke(fd);
+        close(fd);
+    }
+    return !claim || loan_end_job(claim, hold->entry.handle, job_died) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 PyTypeObject HoldType = {

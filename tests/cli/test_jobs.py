@@ -1,8 +1,10 @@
+import contextlib
 import itertools
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -69,6 +71,92 @@ def test_a_job_dies_inside_the_callers_own_hold(children):
     assert not lock.locked()
 
 
+@pytest.fixture
+def leave_behind():
+    """Runs a job that starts a background process. That ends with the test, or at `leave_behind.end()`."""
+    reader, writer = os.pipe()
+
+    def run(hold, ending):
+        shmlock.run(hold, f"exec 3<&0; cat <&3 & {ending}", shell=True, stdin=stdin)
+
+    with open(reader) as stdin, open(writer, "w") as kept_open:
+        run.end = kept_open.close
+        yield run
+
+
+def test_a_repair_after_a_dead_job_stands():
+    with (lock := shmlock.RLock()):
+        shmlock.run(lock, ["sh", "-c", "kill -9 $$"])
+        assert lock.abandoned
+        lock.mark_repaired()
+    with lock:
+        assert not lock.abandoned
+
+
+@pytest.mark.parametrize("then", ["releases", "repairs", "runs another", "is killed"])
+def test_what_a_dead_job_started_outlasts_the_callers_own_hold(children, leave_behind, then):
+    def call():
+        with lock:
+            leave_behind(lock, "kill -9 $$")
+            assert lock.abandoned
+            if then == "repairs":
+                lock.mark_repaired()
+            elif then == "runs another":
+                shmlock.run(lock, ["true"])
+            elif then == "is killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    lock = shmlock.RLock()
+    assert children.fork(call).wait() == (-signal.SIGKILL if then == "is killed" else 0)
+    assert not lock.acquire(timeout=0.05)
+    leave_behind.end()
+    with lock.hold(timeout=PATIENCE):
+        assert lock.abandoned
+
+
+def test_the_callers_own_hold_outlasts_what_a_dead_job_started(children, leave_behind):
+    lock = shmlock.RLock()
+    (in_reader, in_writer), (out_reader, out_writer) = os.pipe(), os.pipe()
+    with lock, open(out_reader) as output:
+        with open(in_reader) as stdin, open(in_writer, "w"), open(out_writer, "w") as stdout:
+            shmlock.run(lock, "exec 3<&0; cat <&3 & kill -9 $$", shell=True, stdin=stdin, stdout=stdout)
+        output.read()  # until cat has ended
+        assert children.fork(lock.acquire, timeout=0.05).result() is False
+        assert [one.pid for one in shmlock.inspect(lock.name).holders] == [os.getpid()]
+        leave_behind(lock, "true")  # which has no share in the hold, since its job finished
+    assert lock.acquire(timeout=PATIENCE)
+    lock.release()
+
+
+def test_what_a_dead_writer_started_keeps_readers_out_after_a_downgrade(children, leave_behind):
+    def read():
+        with pytest.raises(shmlock.LockTimeout), lock.read_lock(timeout=0.05):
+            pass
+
+    lock = shmlock.RWLock()
+    with contextlib.ExitStack() as reading:
+        with lock.write_lock():
+            leave_behind(lock.write_lock(), "kill -9 $$")
+            reading.enter_context(lock.read_lock())
+        children.fork(read).result()
+    leave_behind.end()
+    with lock.write_lock(timeout=PATIENCE):
+        assert lock.abandoned
+
+
+def test_a_release_by_another_thread_during_a_job_leaves_a_sound_lock(children):
+    lock = shmlock.Lock()
+    reader, writer = os.pipe()
+    with ThreadPoolExecutor() as threads, open(reader) as stdin:
+        with open(writer, "w"):
+            running = threads.submit(shmlock.run, lock, ["cat"], stdin=stdin)
+            wait_until(lambda: {one.pid for one in shmlock.inspect(lock.name).holders} - {os.getpid()})
+            lock.release()
+        assert isinstance(running.exception(PATIENCE), RuntimeError)
+    with lock:
+        assert children.fork(lock.acquire, timeout=0.05).result() is False
+
+
 def test_a_dead_job_spoils_only_its_own_permit():
     permits = shmlock.Semaphore(2)
     with permits:
@@ -111,19 +199,21 @@ def interrupt_at_call(count):
     sys.setprofile(profile)
 
 
+@pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("argv", [["true"], ["cat"]], ids=["ends", "times out"])
-def test_ctrl_c_at_any_call_keeps_the_hold_for_as_long_as_the_job(children, argv):
+def test_ctrl_c_at_any_call_keeps_the_hold_for_as_long_as_the_job(children, argv, nested):
     def jobs():
         return [job for job in psutil.Process().children() if job.status() != psutil.STATUS_ZOMBIE]
 
     def interrupt_each():
-        lock = shmlock.Lock()
+        lock = shmlock.RLock() if nested else shmlock.Lock()
         descriptors = len(os.listdir("/proc/self/fd"))
         for count in itertools.count():
             stdin, keep_open = os.pipe()
             try:
-                interrupt_at_call(count)
-                shmlock.run(lock, argv, env={}, stdin=stdin, timeout=0 if argv == ["cat"] else None)
+                with lock if nested else contextlib.nullcontext():
+                    interrupt_at_call(count)
+                    shmlock.run(lock, argv, env={}, stdin=stdin, timeout=0 if argv == ["cat"] else None)
             except KeyboardInterrupt:  # inside this block its traceback keeps every frame alive
                 wait_until(lambda: lock.locked() or not jobs())
                 os.close(keep_open)
