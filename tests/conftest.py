@@ -92,7 +92,7 @@ def steps_build(tmp_path_factory):
             shutil.copytree(Path(shmlock.__file__).parent, target / "shmlock", ignore=ignore, dirs_exist_ok=True)
             build = [sys.executable, "setup.py", "-q", "build_ext", "-b", target, "-t", shared / "steps-objects"]
             # A preloaded sanitizer would slow the compiler down past the first test's deadline.
-            env = {**os.environ, "CFLAGS": "-O0 -DSHMLOCK_STEPS", "LD_PRELOAD": ""}
+            env = {**os.environ, "CFLAGS": f"{os.environ.get('CFLAGS', '')} -O0 -DSHMLOCK_STEPS", "LD_PRELOAD": ""}
             subprocess.run(build, cwd=ROOT, env=env, check=True)
     return target
 

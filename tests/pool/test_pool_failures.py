@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import pickle
 import random
@@ -27,6 +28,7 @@ from pool_jobs import (
 )
 
 import shmlock
+from shmlock.workers.processes import Child
 
 ERRORS = {"raise": KeyError, "sys.exit": SystemExit, "hang": shmlock.TaskTimeout}
 EXIT_CODES = {"os._exit": 0, "kill": -signal.SIGKILL, "segfault": -signal.SIGSEGV}
@@ -35,6 +37,11 @@ EXIT_CODES = {"os._exit": 0, "kill": -signal.SIGKILL, "segfault": -signal.SIGSEG
 def fail_inside(lock, how):
     with lock.group(0):
         fail(how)
+
+
+def announce_and_wait(began, go):
+    began.set()
+    wait_for(go)
 
 
 def raise_unpicklable():
@@ -251,14 +258,22 @@ def test_a_timeout_runs_from_the_start_of_the_task_to_its_end(new_pool, go):
     assert (behind.result(),) == workers_of(pool)
 
 
-def test_a_timeout_that_falls_as_the_task_ends_harms_no_other(new_pool):
-    pool, outcomes = new_pool(1), []
-    # Each timeout costs a new worker, and the slower the machine, the more there are.
-    while len(outcomes) < 3000 and outcomes.count(shmlock.TaskTimeout) < 50:
-        pairs = [(pool.schedule(sum, [range(3000)], timeout=1e-6), pool.submit(echo, 1)) for _ in range(100)]
-        outcomes += [type(timed.exception(PATIENCE)) for timed, _ in pairs]
-        assert all(untimed.result() == 1 for _, untimed in pairs)
-    assert set(outcomes) <= {type(None), shmlock.TaskTimeout}
+def test_a_timeout_that_falls_as_the_task_ends_harms_no_other(new_pool, new_name, go, monkeypatch):
+    expired, next_began, kill = shmlock.Event(new_name()), shmlock.Event(new_name()), Child.kill
+
+    def kill_late(worker):
+        if os.getpid() != test_pid and not expired.is_set():  # in the supervisor
+            expired.set()
+            next_began.wait(0.2)
+        kill(worker)
+
+    test_pid = os.getpid()
+    monkeypatch.setattr(Child, "kill", kill_late)
+    pool = new_pool(1, mp_context=multiprocessing.get_context("fork"))
+    timed, untimed = pool.schedule(wait_for, [expired], timeout=0.01), pool.submit(announce_and_wait, next_began, go)
+    assert isinstance(timed.exception(PATIENCE), shmlock.TaskTimeout)
+    go.set()
+    assert untimed.exception(PATIENCE) is None
 
 
 @pytest.mark.parametrize(("how", "cause", "starts"), [("raise", KeyError, 1), ("kill", shmlock.WorkerDied, 3)])

@@ -53,6 +53,7 @@ def check_addresses(folder, options, pytest_arguments):
     reports.chmod(0o1777)
     common = f"abort_on_error=1:log_path={reports}/report"
     env |= {
+        "CFLAGS": " ".join(DEBUGGABLE + ADDRESS),  # for the tests' build with named steps
         "PYTHONMALLOC": "malloc",
         "LD_PRELOAD": f"{runtime('libasan.so')} {calm_forks}",
         # Python leaks at exit by design; tests/robustness/test_leaks.py looks for ours.
