@@ -5,6 +5,7 @@
 static void call_in(Claim *claim)
 {
     STORE(claim->seat->life, claim->attachment->segment.life);
+    STEP("loan.called_in");
     life_unpin(claim->loan.pin);
     claim->loan = (Loan){0};
 }
@@ -17,7 +18,9 @@ int loan_token(Claim *claim)
         int result = life_pin(segment, LIFE_LENT, &loan->life, &loan->pin);
         if (result)
             return result;
+        STEP("loan.pinned");
         STORE(claim->seat->life, loan->life);
+        STEP("loan.moved");
     }
     return segment_token(segment, loan->life, &loan->token_life);
 }
@@ -36,6 +39,7 @@ int loan_end_job(Claim *claim, Handle *handle, bool job_died)
     Loan *loan = &claim->loan;
     if (!loan->pin)
         return 0;
+    STEP("loan.job_ended");
     bool is_last_use = claim->depth == 1 && !claim->inner;
     if (job_died && (is_last_use || !life_has_ended(segment, loan->token_life, 0)))
         loan->heir = PEEK(seat->pid);
@@ -58,6 +62,7 @@ bool loan_bequeath(Claim *claim)
     }
     loan_name_job(claim, claim->loan.heir);
     life_unpin(claim->loan.pin);
+    STEP("loan.bequeathed");
     line_wake(&claim->attachment->segment, state_line(claim->want));
     return true;
 }

@@ -157,6 +157,23 @@ def test_a_release_by_another_thread_during_a_job_leaves_a_sound_lock(children):
         assert children.fork(lock.acquire, timeout=0.05).result() is False
 
 
+@pytest.mark.parametrize("step", ["pinned", "moved", "job_ended", "called_in", "bequeathed"])
+def test_a_caller_halted_at_any_step_of_a_loan_is_neither_robbed_nor_missed(stepping, name, step):
+    lock = shmlock.RLock(name)
+    code = """
+        arm(sys.argv[2], signal.SIGSTOP)
+        with (lock := shmlock.RLock(sys.argv[1])):
+            shmlock.run(lock, ["true"])
+            shmlock.run(lock, "exec 3<&0; cat <&3 & kill -9 $$", shell=True)
+    """
+    caller = stepping(code, name, f"loan.{step}")
+    wait_until(caller.is_stopped)
+    assert not lock.acquire(timeout=0.05)
+    caller.reap()  # and cat with it
+    with lock.hold(timeout=PATIENCE):
+        assert lock.abandoned
+
+
 def test_a_dead_job_spoils_only_its_own_permit():
     permits = shmlock.Semaphore(2)
     with permits:
