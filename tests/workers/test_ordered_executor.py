@@ -375,6 +375,20 @@ def test_a_runner_halted_anywhere_runs_no_task_twice_or_after_a_failure(children
     assert seen == {(True, KeyError, "a"), *deaths}
 
 
+def test_a_task_that_a_half_reaped_runner_had_fetched_still_runs_first(executor, stepping, log):
+    _, last = executor.submit(log, "a"), executor.submit(log, "b")
+    code = "e = shmlock.OrderedExecutor(sys.argv[1]); arm('get.done', signal.SIGKILL); e.serve()"
+    assert stepping(code, executor.name).wait() == -signal.SIGKILL
+    # It has freed the gate but not the task, and keeps the next runner's first patrol out.
+    reaper = stepping("arm('reap.released', signal.SIGSTOP); shmlock.recover(sys.argv[1])", executor.name)
+    wait_until(reaper.is_stopped)
+    runner = executor.start()
+    wait_until(lambda: runner in [one.pid for one in shmlock.inspect(executor.name).holders])
+    assert not executor.wait_for(last, 0.05)
+    reaper.kill()
+    assert executor.wait_for(last, PATIENCE) and log.words() == ["a", "b"]
+
+
 def test_runners_that_die_fetching_a_task_pass_it_on_and_the_third_makes_it_a_failure(executor, stepping, log):
     def die_fetching():
         code = "e = shmlock.OrderedExecutor(sys.argv[1]); arm('get.done', signal.SIGKILL); e.serve()"
