@@ -16,34 +16,26 @@ static struct flock life_byte(uint64_t life)
 }
 
 /* A lent life is shared: it lasts as long as any of the descriptions that lock it. */
-int life_share(int fd, uint64_t life)
+int life_lock(int fd, uint64_t life)
 {
     struct flock lock = life_byte(life);
     lock.l_type = life & LIFE_LENT ? F_RDLCK : F_WRLCK;
     return fcntl(fd, life & LIFE_FRAGILE ? F_SETLK : F_OFD_SETLK, &lock) ? -errno : 0;
 }
 
-/* Ends every share that the description of `fd` has, in whichever processes have it open. */
-void life_revoke(int fd)
+uint64_t life_new(Segment *segment, uint64_t flags)
 {
-    struct flock lock = {.l_type = F_UNLCK, .l_start = FIRST_LIFE_BYTE};
-    fcntl(fd, F_OFD_SETLK, &lock);
-}
-
-int life_start(Segment *segment, int fd, uint64_t flags, uint64_t *life)
-{
-    *life = flags | (ADD(segment->header->lives, 1) << LIFE_PID_BITS | process.pid) % LIFE_LENT;
-    return life_share(fd, *life);
+    return flags | (ADD(segment->header->lives, 1) << LIFE_PID_BITS | process.pid) % LIFE_LENT;
 }
 
 /* Only a mapping keeps the description open: no child inherits it, and no close() can end it. */
 int life_pin(Segment *segment, uint64_t flags, uint64_t *pinned, void **pin)
 {
-    uint64_t life;
+    uint64_t life = life_new(segment, flags);
     int fd = segment_reopen(segment);
     if (fd < 0)
         return fd;
-    int result = life_start(segment, fd, flags, &life);
+    int result = life_lock(fd, life);
     void *page = result ? MAP_FAILED : mmap(NULL, 1, PROT_NONE, MAP_SHARED, fd, 0);
     if (page != MAP_FAILED && !madvise(page, 1, MADV_DONTFORK)) {
         *pin = page;
@@ -69,8 +61,8 @@ int life_take(Segment *segment)
         return result;
     /* Forked after giving up the right to open the file. A per-process lock ends when any descriptor
      * of the file is closed, so others do not take its end alone for a death. */
-    uint64_t life;
-    if (!(result = life_start(segment, segment->fd, LIFE_FRAGILE, &life)))
+    uint64_t life = life_new(segment, LIFE_FRAGILE);
+    if (!(result = life_lock(segment->fd, life)))
         segment->life = life;
     return result;
 }

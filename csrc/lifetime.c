@@ -290,14 +290,14 @@ void segment_leave(Segment *segment)
     let_forks_in();
 }
 
-/* A descriptor with presence, a share in one life and another of its own, for a job to inherit. */
-int segment_token(Segment *segment, uint64_t shared_life, uint64_t *own_life)
+/* A descriptor with presence and a share in both lives, for a job to inherit. */
+int segment_token(Segment *segment, uint64_t life, uint64_t token_life)
 {
     int fd = segment_reopen(segment), result;
     if (fd < 0)
         return fd;
-    if (!(result = file_lock(fd, F_RDLCK, PRESENCE_BYTE)) && !(result = life_share(fd, shared_life)) &&
-        !(result = life_start(segment, fd, LIFE_LENT, own_life)))
+    if (!(result = file_lock(fd, F_RDLCK, PRESENCE_BYTE)) && !(result = life_lock(fd, life)) &&
+        !(result = life_lock(fd, token_life)))
         return fd;
     close(fd);
     return result;

@@ -27,33 +27,34 @@ void notices_drop(Segment *segment)
     }
 }
 
-static void mark_death(Segment *segment, const Seat *seat, uint64_t life, uint32_t group)
+/* A life's death counts once, however often its reaping is run again. A job's has no life. */
+static void mark_death(Segment *segment, const Seat *seat, uint64_t life, uint32_t pid, uint32_t group)
 {
     Mark *mark = &segment->header->mark;
     uint64_t deaths = LOAD(mark->deaths), since = PEEK(seat->since);
     uint32_t index = seat_index(segment, seat);
     const Death *last = &mark->last[deaths % 2];
-    if (last->life == life && last->seat == index && last->since == since && mark_stands(segment))
+    if (life && last->life == life && last->seat == index && last->since == since && mark_stands(segment))
         return;
     Death *next = &mark->last[(deaths + 1) % 2];
     STORE(next->life, life);
     STORE(next->since, since);
     STORE(next->seat, index);
-    STORE(next->pid, PEEK(seat->pid));
+    STORE(next->pid, pid);
     STORE(next->group, group);
     STEP("reap.recorded");
     STORE(mark->deaths, deaths + 1);
 }
 
 /* For a live holder whose job died: its release will look like a death. */
-int seat_mark_abandoned(Segment *segment, Seat *seat)
+int seat_mark_abandoned(Segment *segment, Seat *seat, uint32_t job)
 {
     uint32_t state = LOAD(seat->state);
     int result = guard_enter(segment);
     if (result)
         return result;
     if (state & STATE_MARKS)
-        mark_death(segment, seat, LOAD(seat->life), state_group(state));
+        mark_death(segment, seat, 0, job, state_group(state));
     POKE(seat->permit, PEEK(seat->permit) | PERMIT_SPOILED);
     return guard_leave(segment, 0);
 }
@@ -76,7 +77,7 @@ static int reap_guarded(Segment *segment, Seat *seat, uint64_t life)
     uint32_t state = LOAD(seat->state), line = state_line(state);
     bool held = state_phase(state) == PHASE_IN;
     if (held && state & STATE_MARKS)
-        mark_death(segment, seat, life, state_group(state));
+        mark_death(segment, seat, life, PEEK(seat->pid), state_group(state));
     if (held && segment->identity.kind == KIND_CRITICAL_SECTION)
         segment->header->note[0] = 0;
     STEP("reap.marked");

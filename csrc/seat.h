@@ -52,7 +52,7 @@ int seat_reap_if_dead(Segment *segment, Seat *seat);
 /* How many it reaped, or EBUSY if a dead one is left. */
 int seats_patrol(Segment *segment, Patrol patrol);
 void seats_patrol_in_passing(Segment *segment, uint64_t now);
-int seat_mark_abandoned(Segment *segment, Seat *seat);
+int seat_mark_abandoned(Segment *segment, Seat *seat, uint32_t job);
 uint64_t mark_read(Segment *segment, Death *death);
 void notice_add(Segment *segment, int what, uint32_t pid);
 void notices_drop(Segment *segment);

@@ -82,9 +82,8 @@ int file_lock(int fd, short type, uint64_t byte);
 
 /* life.c */
 int life_take(Segment *segment);
-int life_start(Segment *segment, int fd, uint64_t flags, uint64_t *life);
-int life_share(int fd, uint64_t life);
-void life_revoke(int fd);
+uint64_t life_new(Segment *segment, uint64_t flags);
+int life_lock(int fd, uint64_t life);
 int life_pin(Segment *segment, uint64_t flags, uint64_t *pinned, void **pin);
 void life_unpin(void *pin);
 void life_end(Segment *segment);
@@ -97,7 +96,7 @@ void lifetime_start(void);
 int segment_create(Segment *segment, const char *file, const Recipe *recipe);
 int segment_join(Segment *segment, const char *file, int fd);
 void segment_leave(Segment *segment);
-int segment_token(Segment *segment, uint64_t shared_life, uint64_t *own_life);
+int segment_token(Segment *segment, uint64_t life, uint64_t token_life);
 void segments_leave_all(void);
 void segments_leave_at_exit(void);
 bool activity_begin(void);

@@ -22,6 +22,7 @@ PyObject *raise_errno(PyObject *name, int result)
 /* No Python here: the interpreter has not yet been told of the fork. */
 static void start_child(void)
 {
+    shares_start_child();
     owner_forget_in_child();
     for (Attachment *attachment = attachments; attachment; attachment = attachment->next) {
         for (Claim *claim = attachment->held; claim; claim = claim->next) {

@@ -55,12 +55,13 @@ static inline bool same_owner(const Owner *one, const Owner *other)
 
 /* attachment.c and claim.c */
 
-/* Of a hold that is shared with a job. */
+/* Of a hold that is shared with jobs. */
 typedef struct {
     void *pin;           /* the caller's share in `life`, or NULL if nothing is lent */
     uint64_t life;       /* the seat's meanwhile */
-    uint64_t token_life; /* the latest token's alone, to tell whether anybody still has it */
-    uint32_t heir;       /* the pid of a killed job whose offspring may be at work, and keep the hold */
+    uint64_t token_life; /* the tokens' alone, to tell whether anybody still has one */
+    uint32_t jobs;       /* more than one if a signal handler runs another */
+    uint32_t heir;       /* the pid of a dead job whose offspring may be at work, and keep the hold */
 } Loan;
 
 /* This process's side of one seat. Claims are reused but never freed, so a stale pointer to one can
@@ -135,11 +136,17 @@ static inline void claim_put_back(Claim *claim)
     attachment->spare_count++;
 }
 
-/* A descriptor for a job to inherit, or a negative errno. */
-int loan_token(Claim *claim);
-void loan_name_job(Claim *claim, uint32_t pid);
-/* The caller has closed its tokens. Negative with an exception set. */
-int loan_end_job(Claim *claim, Handle *handle, bool job_died);
+static inline bool claim_is_still_held(const Claim *claim, uint64_t serial)
+{
+    return claim->serial == serial && claim->forks == process.forks;
+}
+
+int loan_begin_job(Claim *claim);
+void loan_show_job(Claim *claim, uint32_t pid);
+/* `dead_job` is its pid if it died. True if the caller goes on under the hold, and so must mark that death. */
+bool loan_end_job(Claim *claim, uint32_t dead_job, uint32_t shown_before);
+/* Whether what a dead job started may still be at work. If no longer, the loan ends. */
+bool loan_has_heir(Claim *claim);
 /* At the last release. True if the seat is left to the tokens, to pass on as a dead holder's after them. */
 bool loan_bequeath(Claim *claim);
 
@@ -295,6 +302,8 @@ typedef enum { AS_CALL, AS_BLOCK, AS_TASK_CALL, AS_TASK_BLOCK } Manner;
 PyObject *entry_acquire(const Entry *entry, uint64_t timeout, Manner manner, Statement *statement);
 Claim *entry_find_claim(Attachment *attachment, const Entry *entry, const Owner *owner);
 void entry_release_claim(Claim *claim, const Entry *entry);
+/* As entry_find_claim for the caller, but raises if there is none. */
+Claim *entry_own_claim(const Entry *entry);
 PyObject *entry_release(const Entry *entry);
 PyObject *entry_release_permit(const Entry *entry, bool ends_block);
 /* Releases every level at once, as a condition's wait does, and takes them back. */
@@ -308,7 +317,11 @@ static inline bool claim_has(const Claim *claim, uint32_t want)
 
 /* statement.c, scope.c, locks.c, records.c, errand.c, signal_calls.c */
 
-extern PyTypeObject StatementType, BinderType, ReadyType, ScopeType, WindowType;
+/* share.c */
+PyObject *share_new(Enterable *hold, PyObject *unused);
+void shares_start_child(void);
+
+extern PyTypeObject ShareType, StatementType, BinderType, ReadyType, ScopeType, WindowType;
 extern PyTypeObject GatedType, MutexType, PermitsType, GroupsType, ReadWriteType, HoldType, RecordsType, LogType, ErrandType;
 /* From 3.14 `with` calls a plain method without binding it, which is cheaper than any descriptor of ours. */
 #if PY_VERSION_HEX >= 0x030E0000

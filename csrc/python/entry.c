@@ -60,7 +60,7 @@ static void release_level(Claim *claim, uint32_t want)
         claim->want = claim->inner_want;
         claim->depth = claim->inner;
         claim->inner = 0;
-        if (!claim->loan.heir) /* who may still be writing */
+        if (!loan_has_heir(claim))
             gate_downgrade(&claim->attachment->segment, claim->seat, claim->want);
     }
     claim->scoped = LESSER(claim->scoped, claim->depth + claim->inner);
@@ -110,11 +110,6 @@ static PyObject *permit_of(Handle *handle, const Claim *claim)
     return PyObject_CallMethod((PyObject *)handle, "_permit", "IN", index, PyBool_FromLong(permit & PERMIT_ABANDONED));
 }
 
-static bool is_still_held(const Claim *claim, uint64_t serial)
-{
-    return claim->serial == serial && claim->forks == process.forks;
-}
-
 /* Before a release of a hold that the caller never got: the next owner is told instead. */
 static void spoil_unseen_permit(Seat *seat)
 {
@@ -126,7 +121,7 @@ static void spoil_unseen_permit(Seat *seat)
 /* For a hold that the caller is not going to get. */
 OUT_OF_LINE static void take_away(Claim *claim, uint64_t serial, const Entry *entry)
 {
-    if (is_still_held(claim, serial)) {
+    if (claim_is_still_held(claim, serial)) {
         spoil_unseen_permit(claim->seat);
         entry_release_claim(claim, entry);
     }
@@ -142,7 +137,7 @@ static inline PyObject *hand_over(Claim *claim, const Entry *entry, Manner manne
     PyObject *value = is_block && state_group(entry->want) == GROUP_PERMIT
                           ? permit_of(entry->handle, claim)
                           : Py_NewRef(manner == AS_TASK_BLOCK ? Py_None : Py_True);
-    if (UNLIKELY(!value) || (is_still_held(claim, serial) && handle_report(entry->handle, claim->attachment))) {
+    if (UNLIKELY(!value) || (claim_is_still_held(claim, serial) && handle_report(entry->handle, claim->attachment))) {
         take_away(claim, serial, entry);
         Py_XDECREF(value);
         return NULL;
@@ -162,7 +157,7 @@ static int repair(Claim *claim, const Entry *entry)
                          ? PyObject_CallMethod((PyObject *)entry->handle, "_run_repair", NULL)
                          : Py_NewRef(Py_None);
     Py_XDECREF(done);
-    if (!is_still_held(claim, serial)) {
+    if (!claim_is_still_held(claim, serial)) {
         if (done)
             handle_fail(entry->handle, "not held", entry->want);
         return -1;
@@ -342,6 +337,8 @@ static inline Claim *claim_to_release(const Entry *entry)
         handle_fail(entry->handle, "not held", entry->want);
     return claim;
 }
+
+Claim *entry_own_claim(const Entry *entry) { return claim_to_release(entry); }
 
 PyObject *entry_release(const Entry *entry)
 {

@@ -1,11 +1,7 @@
 /* What group(), hold(), read_lock() and write_lock() return: an Entry, reusable and thread-safe. */
 #include "binding.h"
 
-#include <fcntl.h>
 #include <structmember.h>
-#include <unistd.h>
-
-#define LOWEST_TOKEN 32 /* scripts redirect 0 to 9 as they please */
 
 static Enterable *spare;
 
@@ -70,74 +66,6 @@ static PyObject *hold_sponsored(Enterable *hold, PyObject *pid)
     return PyErr_Occurred() ? NULL : hold_new(&entry);
 }
 
-static Claim *own_claim(Enterable *hold)
-{
-    const Owner *owner = owner_now();
-    Attachment *attachment = owner ? handle_attachment(hold->entry.handle) : NULL;
-    Claim *claim = attachment ? entry_find_claim(attachment, &hold->entry, owner) : NULL;
-    if (attachment && !claim)
-        handle_fail(hold->entry.handle, "not held", hold->entry.want);
-    return claim;
-}
-
-static int keep_copy(PyObject *tokens, int fd)
-{
-    int copy = fcntl(fd, F_DUPFD_CLOEXEC, LOWEST_TOKEN);
-    if (copy < 0)
-        return -errno;
-    PyObject *number = PyLong_FromLong(copy);
-    int result = !number || PyList_Append(tokens, number) ? -ENOMEM : 0;
-    Py_XDECREF(number);
-    if (result) {
-        PyErr_Clear();
-        close(copy);
-    }
-    return result;
-}
-
-/* The tokens go into the caller's list, since an interrupt could lose a result. */
-static PyObject *hold_lend(Enterable *hold, PyObject *tokens)
-{
-    Claim *claim = own_claim(hold);
-    if (!claim)
-        return NULL;
-    int fd = loan_token(claim), tripwire = claim->attachment->segment.tripwire_fd;
-    if (fd < 0)
-        return raise_errno(claim->attachment->name, fd);
-    int result = keep_copy(tokens, fd);
-    close(fd);
-    if (result || (tripwire >= 0 && (result = keep_copy(tokens, tripwire))))
-        return raise_errno(claim->attachment->name, result);
-    Py_RETURN_NONE;
-}
-
-static PyObject *hold_name_job(Enterable *hold, PyObject *number)
-{
-    uint32_t pid = (uint32_t)PyLong_AsUnsignedLong(number);
-    Claim *claim = PyErr_Occurred() ? NULL : own_claim(hold);
-    if (!claim)
-        return NULL;
-    loan_name_job(claim, pid);
-    Py_RETURN_NONE;
-}
-
-/* One call, so that no interrupt leaves a token open. */
-static PyObject *hold_take_back(Enterable *hold, PyObject *args)
-{
-    PyObject *tokens;
-    int job_died;
-    if (!PyArg_ParseTuple(args, "O!p", &PyList_Type, &tokens, &job_died))
-        return NULL;
-    Claim *claim = own_claim(hold);
-    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tokens); index++) {
-        int fd = (int)PyLong_AsLong(PyList_GET_ITEM(tokens, index));
-        if (claim && !index && !job_died) /* what a finished job left running has no share in the hold */
-            life_revoke(fd);
-        close(fd);
-    }
-    return !claim || loan_end_job(claim, hold->entry.handle, job_died) < 0 ? NULL : Py_NewRef(Py_None);
-}
-
 PyTypeObject HoldType = {
     TYPE("Hold"),
     .tp_doc = "A way into a lock, for `with`, `async with` or decorating. It can be reused, shared and pickled.",
@@ -151,9 +79,7 @@ PyTypeObject HoldType = {
         METHOD("__reduce__", hold_reduce, METH_NOARGS, NULL),
         METHOD("__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL),
         METHOD("_sponsored", hold_sponsored, METH_O, NULL),
-        METHOD("_lend", hold_lend, METH_O, NULL),
-        METHOD("_name_job", hold_name_job, METH_O, NULL),
-        METHOD("_take_back", hold_take_back, METH_VARARGS, NULL),
+        METHOD("_share", share_new, METH_NOARGS, NULL),
         {NULL}},
     .tp_members = (PyMemberDef[]){
         {"_handle", T_OBJECT, offsetof(Enterable, entry.handle), READONLY, NULL},

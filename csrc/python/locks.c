@@ -35,11 +35,13 @@ static PyObject *gated_death(Handle *self, PyObject *Py_UNUSED(unused))
     Attachment *attachment = owner ? handle_attachment(self) : NULL;
     if (!attachment)
         return NULL;
+    bool holds = false;
+    for (Claim *claim = attachment->held; claim; claim = claim->next) {
+        holds |= same_owner(&claim->owner, owner);
+        loan_has_heir(claim); /* so that a repair from here on stands */
+    }
     Death death;
     uint64_t deaths = mark_read(&attachment->segment, &death);
-    bool holds = false;
-    for (Claim *claim = attachment->held; claim; claim = claim->next)
-        holds |= same_owner(&claim->owner, owner);
     for (Claim *claim = attachment->held; claim; claim = claim->next)
         if (holds ? same_owner(&claim->owner, owner) : !(claim->rules & RULE_OWNED))
             claim->deaths_seen = deaths;

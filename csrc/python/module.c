@@ -34,7 +34,7 @@ static int install(PyObject *module)
     static bool started;
     PyTypeObject *hidden[] = {&StatementType, &BinderType, &ReadyType};
     PyTypeObject *shown[] = {&AttachmentType, &HandleType, &GatedType, &MutexType, &PermitsType, &GroupsType, &ReadWriteType,
-                             &HoldType, &RecordsType, &LogType, &ErrandType, &WaitType, &ScopeType, &WindowType};
+                             &HoldType, &RecordsType, &LogType, &ErrandType, &WaitType, &ScopeType, &WindowType, &ShareType};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(hidden); index++)
         if (PyType_Ready(hidden[index]))
             return -1;

@@ -77,10 +77,10 @@ def run_job(
     passed = [*options.pop("pass_fds", ())]
     if not options.pop("close_fds", True):  # which Popen does not allow beside pass_fds
         passed += _inheritable_descriptors()
-    tokens: list[int] = []
+    share = hold._share()
     may_be_running = False  # an interrupt inside Popen may leave a job that we never hear of
     try:
-        hold._lend(tokens)
+        tokens = share.lend()
         try:
             may_be_running = True
             job = subprocess.Popen(argv, pass_fds=passed + tokens, **options)
@@ -90,7 +90,7 @@ def run_job(
         try:
             with job:
                 try:
-                    hold._name_job(job.pid)
+                    share.hand_to(job.pid)
                     return attend(job)
                 except BaseException:
                     job.kill()
@@ -99,7 +99,7 @@ def run_job(
         finally:
             may_be_running = job.returncode is None or job.returncode < 0  # what a killed job started may live on
     finally:
-        hold._take_back(tokens, may_be_running)
+        share.take_back(may_be_running)
 
 
 def _checked_hold(hold: object, slot_env: str | None) -> Hold[Any]:

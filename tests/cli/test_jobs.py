@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from commands import UNTIL_TOLD
-from harness import PATIENCE, wait_until
+from harness import PATIENCE, pause_for_ever, wait_until
 
 import shmlock
 
@@ -76,12 +77,28 @@ def leave_behind():
     """Runs a job that starts a background process. That ends with the test, or at `leave_behind.end()`."""
     reader, writer = os.pipe()
 
-    def run(hold, ending):
-        shmlock.run(hold, f"exec 3<&0; cat <&3 & {ending}", shell=True, stdin=stdin)
+    def run(hold, ending, **options):
+        shmlock.run(hold, f"exec 3<&0; cat <&3 & {ending}", shell=True, stdin=stdin, **options)
 
     with open(reader) as stdin, open(writer, "w") as kept_open:
         run.end = kept_open.close
         yield run
+
+
+@contextlib.contextmanager
+def offspring_of_a_dead_job(hold):
+    """It has ended, with all its descriptors closed, by the time the block is left."""
+    reader, writer = os.pipe()
+    with open(reader) as stdin, open(writer, "w"):
+        script = "exec 3<&0; cat <&3 >/dev/null & echo $!; kill -9 $$"
+        ended = os.pidfd_open(int(shmlock.run(hold, script, shell=True, stdin=stdin, stdout=subprocess.PIPE).stdout))
+        yield
+    assert select.select([ended], [], [], PATIENCE)[0]
+    os.close(ended)
+
+
+def wait_for_job(lock):
+    wait_until(lambda: {one.pid for one in shmlock.inspect(lock.name).holders} - {os.getpid()})
 
 
 def test_a_repair_after_a_dead_job_stands():
@@ -116,13 +133,12 @@ def test_what_a_dead_job_started_outlasts_the_callers_own_hold(children, leave_b
 
 def test_the_callers_own_hold_outlasts_what_a_dead_job_started(children, leave_behind):
     lock = shmlock.RLock()
-    (in_reader, in_writer), (out_reader, out_writer) = os.pipe(), os.pipe()
-    with lock, open(out_reader) as output:
-        with open(in_reader) as stdin, open(in_writer, "w"), open(out_writer, "w") as stdout:
-            shmlock.run(lock, "exec 3<&0; cat <&3 & kill -9 $$", shell=True, stdin=stdin, stdout=stdout)
-        output.read()  # until cat has ended
+    with lock:
+        with offspring_of_a_dead_job(lock):
+            pass
         assert children.fork(lock.acquire, timeout=0.05).result() is False
         assert [one.pid for one in shmlock.inspect(lock.name).holders] == [os.getpid()]
+        assert lock.abandoned
         leave_behind(lock, "true")  # which has no share in the hold, since its job finished
     assert lock.acquire(timeout=PATIENCE)
     lock.release()
@@ -144,16 +160,115 @@ def test_what_a_dead_writer_started_keeps_readers_out_after_a_downgrade(children
         assert lock.abandoned
 
 
+@pytest.mark.parametrize("early", [False, True])
+def test_a_repair_stands_only_if_it_began_after_the_offspring_of_a_dead_job_ended(children, early):
+    def read():
+        with lock.read_lock(timeout=PATIENCE):
+            return bool(lock.abandoned)
+
+    lock = shmlock.RWLock()
+    lock.acquire_write()
+    with offspring_of_a_dead_job(lock.write_lock()):
+        assert lock.abandoned
+    assert early or lock.abandoned
+    lock.mark_repaired()
+    with lock.read_lock():
+        lock.release_write()
+        assert children.fork(read).result() is early
+    assert bool(lock.abandoned) is early
+
+
+def test_a_members_repair_does_not_cover_offspring_that_outlived_its_look():
+    lock = shmlock.GroupLock(2)
+    lock.acquire(0)
+    with offspring_of_a_dead_job(lock.group(0)):
+        lock.release(0)
+        lock.acquire(0)
+        assert lock.abandoned
+    shmlock.recover(lock.name)
+    lock.mark_repaired()
+    lock.release(0)
+    assert lock.abandoned
+
+
+@pytest.mark.parametrize("dies", ["job", "caller"])
+def test_a_job_of_a_signal_handler_leaves_the_outer_job_its_share(children, name, dies):
+    lock = shmlock.RLock(name)
+    code = """
+        lock = shmlock.RLock(sys.argv[1])
+        signal.signal(signal.SIGUSR1, lambda *_: print(shmlock.run(lock, ["true"]).returncode, flush=True))
+        shmlock.run(lock, "exec 3<&0; cat <&3 & echo $$; wait", shell=True)
+    """
+    caller = children.python(code, name)
+    job = int(caller.read_line())
+    wait_until(lambda: shmlock.inspect(name).holders[0].pid == job)
+    wait_until(lambda: psutil.Process(caller.pid).status() == psutil.STATUS_SLEEPING)
+    caller.send_signal(signal.SIGUSR1)
+    assert caller.read_line() == "0"
+    assert shmlock.inspect(name).holders[0].pid == job
+    os.kill(job if dies == "job" else caller.pid, signal.SIGKILL)
+    caller.wait()
+    assert not lock.acquire(timeout=0.05)
+    caller.reap()
+    with lock.hold(timeout=PATIENCE):
+        assert lock.abandoned.pid == job
+
+
+def test_a_dead_job_spoils_its_own_permit_though_the_caller_took_another_meanwhile():
+    def take_another():  # as a signal handler might
+        permits.acquire()
+        yield from ["sh", "-c", "kill -9 $$"]
+
+    permits = shmlock.Semaphore(2)
+    shmlock.run(permits, take_another())
+    permits.release()
+    with permits as one, permits as other:
+        assert {tuple(one), tuple(other)} == {(0, True), (1, False)}
+
+
+@pytest.mark.parametrize("when", ["starts", "runs"])
+def test_another_threads_fork_is_no_offspring_of_a_job(children, when):
+    def fork_in_another_thread():
+        with ThreadPoolExecutor() as threads:
+            threads.submit(children.fork, pause_for_ever).result()
+
+    def argv():
+        if when == "starts":
+            fork_in_another_thread()
+        yield from ["sh", "-c", "read line; kill -9 $$"]
+
+    lock = shmlock.Lock()
+    reader, writer = os.pipe()
+    with ThreadPoolExecutor() as threads, open(reader) as stdin, open(writer, "w") as lines:
+        running = threads.submit(shmlock.run, lock, argv(), stdin=stdin)
+        try:
+            wait_for_job(lock)
+            if when == "runs":
+                children.fork(pause_for_ever)
+        finally:
+            print(file=lines, flush=True)
+        assert running.result(PATIENCE).returncode == -signal.SIGKILL
+    with lock.hold(timeout=PATIENCE):
+        assert lock.abandoned
+
+
+def test_a_job_with_a_preexec_fn_has_its_share(leave_behind):
+    lock = shmlock.Lock()
+    leave_behind(lock, "kill -9 $$", preexec_fn=os.getpid)
+    assert not lock.acquire(timeout=0.05)
+
+
 def test_a_release_by_another_thread_during_a_job_leaves_a_sound_lock(children):
     lock = shmlock.Lock()
     reader, writer = os.pipe()
     with ThreadPoolExecutor() as threads, open(reader) as stdin:
         with open(writer, "w"):
             running = threads.submit(shmlock.run, lock, ["cat"], stdin=stdin)
-            wait_until(lambda: {one.pid for one in shmlock.inspect(lock.name).holders} - {os.getpid()})
+            wait_for_job(lock)
             lock.release()
         assert isinstance(running.exception(PATIENCE), RuntimeError)
     with lock:
+        assert [one.pid for one in shmlock.inspect(lock.name).holders] == [os.getpid()]
         assert children.fork(lock.acquire, timeout=0.05).result() is False
 
 
