@@ -95,8 +95,6 @@ static int life_probe(int fd, uint64_t life)
     return fcntl(fd, F_OFD_GETLK, &lock) ? -errno : lock.l_type != F_UNLCK;
 }
 
-static uint32_t pid_of(uint64_t life) { return life & ((1u << LIFE_PID_BITS) - 1); }
-
 static bool pid_has_ended(uint32_t pid)
 {
     struct pollfd ended = {.fd = (int)syscall(SYS_pidfd_open, pid, 0), .events = POLLIN};
@@ -122,7 +120,7 @@ static int probe_checked(Segment *segment, uint64_t life)
 static bool verdict(int alive, uint64_t life, uint64_t pid_namespace)
 {
     bool in_doubt = alive < 0 ? !(life & LIFE_LENT) : !alive && life & LIFE_FRAGILE;
-    return in_doubt && pid_namespace && pid_namespace == process.pid_namespace ? pid_has_ended(pid_of(life)) : !alive;
+    return in_doubt && pid_namespace && pid_namespace == process.pid_namespace ? pid_has_ended(life_pid(life)) : !alive;
 }
 
 /* For inspection, which has a descriptor and no attachment. */
@@ -147,7 +145,7 @@ static int list_range(int fd, off_t start, off_t end, uint32_t *pids, int count,
         struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = end - start};
         if (fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK || lock.l_len != 1)
             break;
-        pids[count++] = pid_of((uint64_t)lock.l_start - FIRST_LIFE_BYTE);
+        pids[count++] = life_pid((uint64_t)lock.l_start - FIRST_LIFE_BYTE);
         count = list_range(fd, start, lock.l_start, pids, count, capacity);
         start = lock.l_start + 1;
     }

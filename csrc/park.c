@@ -91,10 +91,12 @@ void line_wake_slow(Segment *segment, uint32_t line)
         seat_ring(&segment->seats[listener - 1], clock_now());
 }
 
+/* A lent seat shows its job, and its life still names the caller. */
 static bool is_sponsor(const Waiter *waiter, const Seat *seat)
 {
     return LOAD(seat->state) == (waiter->want | PHASE_IN) &&
-           (waiter->sponsor == SPONSOR_ANYONE || waiter->sponsor == PEEK(seat->pid));
+           (waiter->sponsor == SPONSOR_ANYONE || waiter->sponsor == PEEK(seat->pid) ||
+            waiter->sponsor == life_pid(LOAD(seat->life)));
 }
 
 /* Reads the line from the seats, and brings its hints up to date. */

@@ -81,6 +81,7 @@ int file_allocate(int fd, uint64_t offset, uint64_t size);
 int file_lock(int fd, short type, uint64_t byte);
 
 /* life.c */
+static inline uint32_t life_pid(uint64_t life) { return life & ((1u << LIFE_PID_BITS) - 1); }
 int life_take(Segment *segment);
 uint64_t life_new(Segment *segment, uint64_t flags);
 int life_lock(int fd, uint64_t life);

@@ -145,10 +145,20 @@ int loan_begin_job(Claim *claim);
 void loan_show_job(Claim *claim, uint32_t pid);
 /* `dead_job` is its pid if it died. True if the caller goes on under the hold, and so must mark that death. */
 bool loan_end_job(Claim *claim, uint32_t dead_job, uint32_t shown_before);
+/* Ends the loan too, if nobody has a token. */
+int loan_mark_death(Claim *claim, uint32_t job);
 /* Whether what a dead job started may still be at work. If no longer, the loan ends. */
 bool loan_has_heir(Claim *claim);
 /* At the last release. True if the seat is left to the tokens, to pass on as a dead holder's after them. */
 bool loan_bequeath(Claim *claim);
+
+/* Before a release of a hold whose user was never told: the next owner is told instead. */
+static inline void seat_spoil_unseen_permit(Seat *seat)
+{
+    uint32_t permit = PEEK(seat->permit);
+    if (permit & PERMIT_ABANDONED)
+        POKE(seat->permit, permit | PERMIT_SPOILED);
+}
 
 static inline void seat_sign(Seat *seat, const Owner *owner, uint32_t flags)
 {
@@ -318,7 +328,7 @@ static inline bool claim_has(const Claim *claim, uint32_t want)
 /* statement.c, scope.c, locks.c, records.c, errand.c, signal_calls.c */
 
 /* share.c */
-PyObject *share_new(Enterable *hold, PyObject *unused);
+PyObject *share_new(Enterable *hold, PyObject *permit_index);
 void shares_start_child(void);
 
 extern PyTypeObject ShareType, StatementType, BinderType, ReadyType, ScopeType, WindowType;

@@ -110,19 +110,11 @@ static PyObject *permit_of(Handle *handle, const Claim *claim)
     return PyObject_CallMethod((PyObject *)handle, "_permit", "IN", index, PyBool_FromLong(permit & PERMIT_ABANDONED));
 }
 
-/* Before a release of a hold that the caller never got: the next owner is told instead. */
-static void spoil_unseen_permit(Seat *seat)
-{
-    uint32_t permit = PEEK(seat->permit);
-    if (permit & PERMIT_ABANDONED)
-        POKE(seat->permit, permit | PERMIT_SPOILED);
-}
-
 /* For a hold that the caller is not going to get. */
 OUT_OF_LINE static void take_away(Claim *claim, uint64_t serial, const Entry *entry)
 {
     if (claim_is_still_held(claim, serial)) {
-        spoil_unseen_permit(claim->seat);
+        seat_spoil_unseen_permit(claim->seat);
         entry_release_claim(claim, entry);
     }
 }
@@ -232,7 +224,7 @@ static int conclude(Wait *wait)
     const Entry *entry = &wait->entry;
     uint32_t entered_as = PEEK(claim->seat->state) & ~(uint32_t)PHASE_MASK;
     if (!wait->handle->attachment) { /* closed meanwhile, so it could never be released */
-        spoil_unseen_permit(claim->seat);
+        seat_spoil_unseen_permit(claim->seat);
         gate_leave(&wait->attachment->segment, claim->seat, entered_as);
         return wait_result(wait, handle_fail(wait->handle, "closed", 0));
     }

@@ -79,7 +79,7 @@ PyTypeObject HoldType = {
         METHOD("__reduce__", hold_reduce, METH_NOARGS, NULL),
         METHOD("__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL),
         METHOD("_sponsored", hold_sponsored, METH_O, NULL),
-        METHOD("_share", share_new, METH_NOARGS, NULL),
+        METHOD("_share", share_new, METH_O, NULL),
         {NULL}},
     .tp_members = (PyMemberDef[]){
         {"_handle", T_OBJECT, offsetof(Enterable, entry.handle), READONLY, NULL},

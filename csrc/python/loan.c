@@ -26,7 +26,7 @@ int loan_begin_job(Claim *claim)
 {
     Segment *segment = &claim->attachment->segment;
     Loan *loan = &claim->loan;
-    if (!loan->pin) {
+    if (!loan_has_heir(claim) && !loan->pin) {
         int result = life_pin(segment, LIFE_LENT, &loan->life, &loan->pin);
         if (result)
             return result;
@@ -50,12 +50,11 @@ bool loan_end_job(Claim *claim, uint32_t dead_job, uint32_t shown_before)
 {
     Loan *loan = &claim->loan;
     STEP("loan.job_ended");
-    bool is_last_use = claim->depth == 1 && !claim->inner;
-    if (dead_job && (is_last_use || is_any_token_open(claim)))
+    if (dead_job) /* until its death is marked at least, so that a release cannot lose that */
         loan->heir = dead_job;
     if (--loan->jobs)
         loan_show_job(claim, shown_before);
-    else if (dead_job && is_last_use)
+    else if (dead_job && claim->depth == 1 && !claim->inner)
         return false;
     else if (loan->heir)
         show_caller(claim);
@@ -64,14 +63,23 @@ bool loan_end_job(Claim *claim, uint32_t dead_job, uint32_t shown_before)
     return dead_job;
 }
 
+static bool has_run_out(const Claim *claim) { return claim->loan.heir && !claim->loan.jobs && !is_any_token_open(claim); }
+
+int loan_mark_death(Claim *claim, uint32_t job)
+{
+    bool is_over = has_run_out(claim); /* before the mark, which must come after the last of the offspring */
+    int result = seat_mark_abandoned(&claim->attachment->segment, claim->seat, job);
+    if (is_over && !result)
+        call_in(claim);
+    return result;
+}
+
 bool loan_has_heir(Claim *claim)
 {
-    const Loan *loan = &claim->loan;
-    /* Their end is a death of its own, since a repair may have been made while they were at work. */
-    if (loan->heir && !loan->jobs && !is_any_token_open(claim) &&
-        !seat_mark_abandoned(&claim->attachment->segment, claim->seat, loan->heir))
-        call_in(claim);
-    return loan->heir;
+    /* The offspring's end is a death of its own, since a repair may have been made while they were at work. */
+    if (has_run_out(claim))
+        loan_mark_death(claim, claim->loan.heir);
+    return claim->loan.heir;
 }
 
 bool loan_bequeath(Claim *claim)

@@ -50,9 +50,21 @@ static Claim *claim_of(const Share *share)
     return (Claim *)handle_fail(share->hold->entry.handle, "not held", share->hold->entry.want);
 }
 
-PyObject *share_new(Enterable *hold, PyObject *Py_UNUSED(unused))
+/* The newest permit may be a signal handler's. */
+static Claim *permit_claim(Enterable *hold, long index)
 {
-    Claim *claim = entry_own_claim(&hold->entry);
+    Attachment *attachment = PyErr_Occurred() ? NULL : handle_attachment(hold->entry.handle);
+    if (!attachment)
+        return NULL;
+    for (Claim *claim = attachment->held; claim; claim = claim->next)
+        if (claim_has(claim, hold->entry.want) && (PEEK(claim->seat->permit) & PERMIT_INDEX) == index)
+            return claim;
+    return (Claim *)handle_fail(hold->entry.handle, "not held", hold->entry.want);
+}
+
+PyObject *share_new(Enterable *hold, PyObject *permit_index)
+{
+    Claim *claim = permit_index == Py_None ? entry_own_claim(&hold->entry) : permit_claim(hold, PyLong_AsLong(permit_index));
     uint64_t serial = claim ? claim->serial : 0;
     Share *share = claim ? (Share *)PyType_GenericAlloc(&ShareType, 0) : NULL;
     if (share) {
@@ -97,6 +109,7 @@ static PyObject *share_lend(Share *share, PyObject *Py_UNUSED(unused))
     Claim *claim = claim_of(share);
     if (!claim)
         return NULL;
+    seat_spoil_unseen_permit(claim->seat); /* until a job has started, and so been told */
     int result = share->is_lent ? -EALREADY : loan_begin_job(claim);
     if (!result) {
         share->is_lent = true;
@@ -116,6 +129,7 @@ static PyObject *share_hand_to(Share *share, PyObject *number)
     Claim *claim = PyErr_Occurred() ? NULL : claim_of(share);
     if (!claim)
         return NULL;
+    POKE(claim->seat->permit, PEEK(claim->seat->permit) & ~(uint32_t)PERMIT_SPOILED);
     loan_show_job(claim, share->pid = pid);
     Py_RETURN_NONE;
 }
@@ -132,9 +146,8 @@ static PyObject *share_take_back(Share *share, PyObject *job_died)
     if (!loan_end_job(claim, job_died == Py_True ? share->pid : 0, share->shown_before))
         Py_RETURN_NONE;
     Attachment *attachment = claim->attachment;
-    Seat *seat = claim->seat;
     int result = UNTIL_GUARDED(share->hold->entry.handle, attachment, NEVER,
-                               seat_mark_abandoned(&attachment->segment, seat, share->pid));
+                               claim_is_still_held(claim, share->serial) ? loan_mark_death(claim, share->pid) : 0);
     return result < 0 ? NULL : Py_NewRef(Py_None);
 }
 

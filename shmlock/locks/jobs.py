@@ -22,6 +22,30 @@ if TYPE_CHECKING:
 _ABANDONED = "SHMLOCK_ABANDONED"
 _SLOT = "SHMLOCK_SLOT"
 _INSIDE = "SHMLOCK_INSIDE"
+# What Popen raises when it starts nothing. Anything else is a signal handler's.
+_REFUSALS = OSError, LookupError, AttributeError, TypeError, ValueError, OverflowError, subprocess.SubprocessError
+
+
+class _Job(subprocess.Popen):  # type: ignore[type-arg]
+    """Popen gives 0 for a child that was reaped elsewhere, as it is if SIGCHLD is ignored. This one notices."""
+
+    _status_is_lost = False
+
+    def _try_wait(self, flags: int) -> tuple[int, int]:
+        try:
+            return os.waitpid(self.pid, flags)
+        except ChildProcessError:
+            self._status_is_lost = True
+            return self.pid, 0
+
+    def poll(self) -> int | None:
+        try:
+            return self.wait(0)  # Popen's own poll goes round _try_wait
+        except subprocess.TimeoutExpired:
+            return None
+
+    def was_seen_to_exit(self) -> bool:
+        return self.returncode is not None and self.returncode >= 0 and not self._status_is_lost
 
 
 def _membership(hold: Hold[Any]) -> str | None:
@@ -45,8 +69,9 @@ def _environment(hold: Hold[Any], entered: object, slot_env: str | None, base: M
     env.pop(_ABANDONED, None)
     if isinstance(entered, Permit):
         env[_SLOT] = env[slot_env or _SLOT] = str(entered.index)
-    marked = entered if isinstance(entered, Permit) else hold._handle
-    if marked.abandoned:
+    else:
+        hold._handle._patrol(False)
+    if entered.abandoned if isinstance(entered, Permit) else hold._handle._is_marked():
         env[_ABANDONED] = "1"
     if inside := {*os.environ.get(_INSIDE, "").split(), _membership(hold) or ""} - {""}:
         env[_INSIDE] = " ".join(sorted(inside))
@@ -73,18 +98,17 @@ def run_job(
 
     It is no context manager, since Ctrl-C in one's own code would release the hold with the job running.
     """
-    options["env"] = _environment(hold, entered, slot_env, env)
-    passed = [*options.pop("pass_fds", ())]
-    if not options.pop("close_fds", True):  # which Popen does not allow beside pass_fds
-        passed += _inheritable_descriptors()
-    share = hold._share()
+    share = hold._share(entered.index if isinstance(entered, Permit) else None)
     may_be_running = False  # an interrupt inside Popen may leave a job that we never hear of
     try:
-        tokens = share.lend()
+        passed = [*share.lend(), *options.pop("pass_fds", ())]
+        if not options.pop("close_fds", True):  # which Popen does not allow beside pass_fds
+            passed += _inheritable_descriptors()
+        options["env"] = _environment(hold, entered, slot_env, env)
         try:
             may_be_running = True
-            job = subprocess.Popen(argv, pass_fds=passed + tokens, **options)
-        except (OSError, IndexError, TypeError, ValueError, subprocess.SubprocessError) as error:
+            job = _Job(argv, pass_fds=passed, **options)
+        except _REFUSALS as error:
             may_be_running = isinstance(error, TimeoutError)  # which only a signal handler raises here
             raise
         try:
@@ -97,7 +121,7 @@ def run_job(
                     job.wait()
                     raise
         finally:
-            may_be_running = job.returncode is None or job.returncode < 0  # what a killed job started may live on
+            may_be_running = not job.was_seen_to_exit()  # what a killed job started may live on
     finally:
         share.take_back(may_be_running)
 

@@ -71,8 +71,12 @@ class Marked(Gated):
         self._patrol(False)
         return self._count()[1] > 0
 
+    def _is_marked(self) -> bool:
+        """Unlike `abandoned`, it does not widen what `mark_repaired()` clears."""
+        return self._load(_REPAIRED) < self._load(_DEATHS)
+
     def _summary(self) -> str:
         return ("locked" if self._count()[1] else "unlocked") + self._mark_summary()
 
     def _mark_summary(self) -> str:
-        return ", abandoned" if self._load(_REPAIRED) < self._load(_DEATHS) else ""
+        return ", abandoned" if self._is_marked() else ""

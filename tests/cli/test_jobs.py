@@ -13,6 +13,7 @@ from commands import UNTIL_TOLD
 from harness import PATIENCE, pause_for_ever, wait_until
 
 import shmlock
+from shmlock.segment.layout import offset_of
 
 
 def test_it_is_subprocess_run_under_a_permit():
@@ -34,6 +35,9 @@ def test_it_is_subprocess_run_under_a_permit():
         (["true"], {"slot_env": "GPU"}, ValueError, False),
         (["true"], {"capture_output": True, "stdout": subprocess.DEVNULL}, ValueError, False),
         ([], {}, IndexError, False),
+        (["true"], {"user": "no-such-user"}, KeyError, False),
+        (["true"], {"stdout": "out.log"}, AttributeError, False),
+        (["true"], {"umask": 2**40}, OverflowError, False),
         (["sleep", "100"], {"timeout": 0.05}, subprocess.TimeoutExpired, True),
     ],
 )
@@ -214,13 +218,17 @@ def test_a_job_of_a_signal_handler_leaves_the_outer_job_its_share(children, name
         assert lock.abandoned.pid == job
 
 
-def test_a_dead_job_spoils_its_own_permit_though_the_caller_took_another_meanwhile():
-    def take_another():  # as a signal handler might
-        permits.acquire()
-        yield from ["sh", "-c", "kill -9 $$"]
+@pytest.mark.parametrize("before", ["_share", "fork_exec"])
+def test_a_dead_job_spoils_its_own_permit_though_the_caller_took_another_meanwhile(before):
+    def take_another(frame, event, function):  # as a signal handler might
+        if event == "c_call" and function.__name__ == before:
+            sys.setprofile(None)
+            permits.acquire()
 
     permits = shmlock.Semaphore(2)
-    shmlock.run(permits, take_another())
+    sys.setprofile(take_another)
+    shmlock.run(permits, ["sh", "-c", "kill -9 $$"])
+    assert sys.getprofile() is None
     permits.release()
     with permits as one, permits as other:
         assert {tuple(one), tuple(other)} == {(0, True), (1, False)}
@@ -297,6 +305,92 @@ def test_a_dead_job_spoils_only_its_own_permit():
             assert second == (1, True)
     with permits as first, permits as second:
         assert (first, second) == ((0, False), (1, False))
+
+
+@pytest.mark.parametrize("options", [{"cwd": "/no/such/folder"}, {"env": {1: "one"}}])
+def test_a_permit_stays_abandoned_until_a_job_has_been_told(options):
+    def told():
+        return shmlock.run(permits, ["printenv", "SHMLOCK_ABANDONED"], capture_output=True).stdout
+
+    permits = shmlock.Semaphore(1)
+    shmlock.run(permits, ["sh", "-c", "kill -9 $$"])
+    with pytest.raises((FileNotFoundError, TypeError)):
+        shmlock.run(permits, ["true"], **options)
+    assert [told(), told()] == [b"1\n", b""]
+
+
+def test_telling_a_job_of_a_death_is_not_telling_the_caller(children):
+    def die_inside():
+        lock.acquire(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with (lock := shmlock.GroupLock(2)).group(0):
+        children.fork(die_inside).wait()
+        shmlock.run(lock.group(0), ["printenv", "SHMLOCK_ABANDONED"], check=True)
+        lock.mark_repaired()
+    assert lock.abandoned
+
+
+def test_a_job_is_told_of_offspring_that_outlived_a_repair():
+    with (lock := shmlock.RLock()):
+        with offspring_of_a_dead_job(lock):
+            assert lock.abandoned
+            lock.mark_repaired()
+        shmlock.run(lock, ["printenv", "SHMLOCK_ABANDONED"], check=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": PATIENCE}])
+def test_a_job_whose_exit_status_is_lost_counts_as_dead(children, leave_behind, options):
+    def call():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        leave_behind(lock, "kill -9 $$", **options)
+
+    lock = shmlock.Lock()
+    assert children.fork(call).wait() == 0
+    assert not lock.acquire(timeout=0.05)
+    leave_behind.end()
+    with lock.hold(timeout=PATIENCE):
+        assert lock.abandoned
+
+
+def test_a_dead_job_that_somebody_else_reaped_is_marked_after_an_exception():
+    def reap_and_raise(frame, event, argument):  # as a signal handler might
+        if event == "call" and frame.f_code.co_name == "communicate":
+            os.waitpid(frame.f_locals["self"].pid, 0)
+            raise ZeroDivisionError
+
+    lock = shmlock.Lock()
+    sys.setprofile(reap_and_raise)
+    with pytest.raises(ZeroDivisionError):
+        shmlock.run(lock, ["sh", "-c", "kill -9 $$"])
+    assert lock.abandoned
+
+
+def test_a_death_is_marked_though_the_wait_to_mark_it_was_interrupted(children, stepping, name):
+    def interrupt(_, frame):
+        if frame.f_code.co_name == "run_job" and getattr(frame.f_locals.get("job"), "returncode", None):
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise ZeroDivisionError
+
+    def call():
+        signal.signal(signal.SIGALRM, interrupt)
+        with pytest.raises(ZeroDivisionError), lock.group(0):
+            signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+            shmlock.run(lock.group(0), ["sh", "-c", "kill -9 $$"])
+
+    lock = shmlock.GroupLock(name)
+    code = """
+        with (hold := shmlock.GroupLock(sys.argv[1]).group(0)):
+            arm("guard.entered", signal.SIGSTOP)
+            shmlock.run(hold, ["sh", "-c", "kill -9 $$"])
+    """
+    stuck = stepping(code, name)
+    wait_until(stuck.is_stopped)
+    children.fork(call).result()
+    stuck.send_signal(signal.SIGCONT)
+    assert stuck.wait() == 0
+    shmlock.recover(name)
+    assert lock._load(offset_of("mark", "deaths")) == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

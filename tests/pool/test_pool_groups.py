@@ -1,9 +1,10 @@
 """Tasks that run inside a lock's group."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PATIENCE, wait_for_holders, wait_for_waiters
+from harness import PATIENCE, wait_for_holders, wait_for_waiters, wait_until
 from pool_jobs import echo, wait_for
 
 import shmlock
@@ -28,6 +29,20 @@ def test_a_task_sees_only_its_own_group(new_pool, lock):
 
 def test_a_task_barges_while_its_submitter_is_inside(pool, lock):
     with lock.group("build"):
+        rival = pool.schedule(members, [lock], group=lock.group("run"))
+        wait_for_waiters(lock.name)
+        while lock_is_open_to_newcomers(pool, lock):
+            pass
+        assert pool.schedule(members, [lock], group=lock.group("build")).result(PATIENCE) == [2, 0]
+    assert rival.result(PATIENCE) == [0, 1]
+
+
+def test_a_task_barges_while_its_submitter_shares_the_hold_with_a_job(pool, lock):
+    pool.submit(echo).result()  # so that no worker inherits the pipe
+    reader, writer = os.pipe()
+    with ThreadPoolExecutor() as threads, open(reader) as stdin, open(writer, "w"):
+        threads.submit(shmlock.run, lock.group("build"), ["cat"], stdin=stdin)
+        wait_until(lambda: {one.pid for one in shmlock.inspect(lock.name).holders} - {os.getpid()})
         rival = pool.schedule(members, [lock], group=lock.group("run"))
         wait_for_waiters(lock.name)
         while lock_is_open_to_newcomers(pool, lock):
