@@ -45,6 +45,15 @@ def wait_for_holders(name, count=1):
     wait_until(lambda: sum(holder.alive for holder in shmlock.inspect(name).holders) == count)
 
 
+def has_ended(*pids):
+    """Whether each is a zombie or gone."""
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+                return False
+    return True
+
+
 def path_of(name):
     return SHM / file_name(name)
 

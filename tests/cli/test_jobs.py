@@ -1,7 +1,6 @@
 import contextlib
 import itertools
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from commands import UNTIL_TOLD
-from harness import PATIENCE, pause_for_ever, wait_until
+from harness import PATIENCE, has_ended, pause_for_ever, wait_until
 
 import shmlock
 from shmlock.segment.layout import offset_of
@@ -95,10 +94,9 @@ def offspring_of_a_dead_job(hold):
     reader, writer = os.pipe()
     with open(reader) as stdin, open(writer, "w"):
         script = "exec 3<&0; cat <&3 >/dev/null & echo $!; kill -9 $$"
-        ended = os.pidfd_open(int(shmlock.run(hold, script, shell=True, stdin=stdin, stdout=subprocess.PIPE).stdout))
+        pid = int(shmlock.run(hold, script, shell=True, stdin=stdin, stdout=subprocess.PIPE).stdout)
         yield
-    assert select.select([ended], [], [], PATIENCE)[0]
-    os.close(ended)
+    wait_until(lambda: has_ended(pid))
 
 
 def wait_for_job(lock):

@@ -7,17 +7,9 @@ import resource
 import signal
 from pathlib import Path
 
-import psutil
 from harness import PATIENCE, pause_for_ever, wait_until
 
 import shmlock
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def state(pool):

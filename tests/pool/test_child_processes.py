@@ -6,8 +6,7 @@ import threading
 
 import psutil
 import pytest
-from harness import path_of, pause_for_ever, wait_until
-from pool_jobs import has_ended
+from harness import has_ended, path_of, pause_for_ever, wait_until
 
 import shmlock
 from shmlock.workers.processes import fork_child, wait_for_any

@@ -14,8 +14,8 @@ from concurrent import futures
 import numpy as np
 import psutil
 import pytest
-from harness import PATIENCE, path_of, wait_until
-from pool_jobs import echo, fail, has_ended, occupy, state, tally, wait_for, workers_of
+from harness import PATIENCE, has_ended, path_of, wait_until
+from pool_jobs import echo, fail, occupy, state, tally, wait_for, workers_of
 
 import shmlock
 

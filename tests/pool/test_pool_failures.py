@@ -12,14 +12,13 @@ from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
-from harness import PATIENCE, wait_for_waiters, wait_until
+from harness import PATIENCE, has_ended, wait_for_waiters, wait_until
 from pool_jobs import (
     FailsToDump,
     FailsToLoad,
     echo,
     fail,
     fail_at_first,
-    has_ended,
     occupy,
     state,
     tally,

@@ -27,13 +27,18 @@ def test_a_task_sees_only_its_own_group(new_pool, lock):
     assert lock.member_counts() == [0, 0]
 
 
+def build_past_a_rival(pool, lock):
+    rival = pool.schedule(members, [lock], group=lock.group("run"))
+    wait_for_waiters(lock.name)
+    while lock_is_open_to_newcomers(pool, lock):
+        pass
+    assert pool.schedule(members, [lock], group=lock.group("build")).result(PATIENCE) == [2, 0]
+    return rival
+
+
 def test_a_task_barges_while_its_submitter_is_inside(pool, lock):
     with lock.group("build"):
-        rival = pool.schedule(members, [lock], group=lock.group("run"))
-        wait_for_waiters(lock.name)
-        while lock_is_open_to_newcomers(pool, lock):
-            pass
-        assert pool.schedule(members, [lock], group=lock.group("build")).result(PATIENCE) == [2, 0]
+        rival = build_past_a_rival(pool, lock)
     assert rival.result(PATIENCE) == [0, 1]
 
 
@@ -43,11 +48,7 @@ def test_a_task_barges_while_its_submitter_shares_the_hold_with_a_job(pool, lock
     with ThreadPoolExecutor() as threads, open(reader) as stdin, open(writer, "w"):
         threads.submit(shmlock.run, lock.group("build"), ["cat"], stdin=stdin)
         wait_until(lambda: {one.pid for one in shmlock.inspect(lock.name).holders} - {os.getpid()})
-        rival = pool.schedule(members, [lock], group=lock.group("run"))
-        wait_for_waiters(lock.name)
-        while lock_is_open_to_newcomers(pool, lock):
-            pass
-        assert pool.schedule(members, [lock], group=lock.group("build")).result(PATIENCE) == [2, 0]
+        rival = build_past_a_rival(pool, lock)
     assert rival.result(PATIENCE) == [0, 1]
 
 

@@ -8,8 +8,7 @@ import textwrap
 
 import psutil
 import pytest
-from harness import ROOT, SHM, unshare, wait_until
-from pool_jobs import has_ended
+from harness import ROOT, SHM, has_ended, unshare, wait_until
 
 SCRIPT = """
     import multiprocessing, os, signal, sys, time, shmlock

@@ -13,7 +13,7 @@ import time
 import numpy
 import psutil
 import pytest
-from harness import PATIENCE, ROOT, SHM, pause_for_ever, unshare, wait_for_waiters, wait_until
+from harness import PATIENCE, ROOT, SHM, has_ended, pause_for_ever, unshare, wait_for_waiters, wait_until
 from line_signals import signal_at_line
 
 import shmlock
@@ -67,13 +67,6 @@ def pids(runner):
     return [cost.pid for cost in runner.costs()]
 
 
-def have_ended(*pids):
-    try:
-        return all(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE for pid in pids if psutil.pid_exists(pid))
-    except psutil.NoSuchProcess:
-        return False
-
-
 def test_each_producer_has_a_process_and_the_last_to_end_shuts_the_queue_down_once():
     shutters, may_end, indexes = shmlock.Journal(), shmlock.Event(), []
 
@@ -90,7 +83,7 @@ def test_each_producer_has_a_process_and_the_last_to_end_shuts_the_queue_down_on
     queue, numbers = Watched(2), iter(range(50))
     with QueueRunner(queue, [produce] * 3, initializer=indexes.append) as runner:
         items = [queue.get() for _ in range(100)]
-        wait_until(lambda: shmlock.inspect(runner.name).state["ended"] == 2 and have_ended(*pids(runner)[:2]))
+        wait_until(lambda: shmlock.inspect(runner.name).state["ended"] == 2 and has_ended(*pids(runner)[:2]))
         assert not len(shutters) and not runner.join(0.01)
         may_end.set()
         items += queue
@@ -258,7 +251,7 @@ def test_start_times_out_and_the_block_ends_a_producer_that_never_returns(monkey
         producer = psutil.Process(wait_until(lambda: pids(runner)[0]))
         if halted != "nobody":
             (producer if halted == "producer" else producer.parent()).suspend()
-    wait_until(lambda: have_ended(producer.pid))
+    wait_until(lambda: has_ended(producer.pid))
     assert drain(runner.queue) == ([], None)
 
 
@@ -332,7 +325,7 @@ def test_producers_end_with_their_parent_and_those_outside_are_told(new_name, ch
         coord.join(PATIENCE)
     assert drain(queue)[1] is WorkerDied
     program.wait()
-    wait_until(lambda: have_ended(supervisor.pid, *(one.pid for one in producers)))
+    wait_until(lambda: has_ended(supervisor.pid, *(one.pid for one in producers)))
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
@@ -341,8 +334,8 @@ def test_the_same_program_runs_again(new_name, children, ending):
     program, supervisor, _ = start_program(children, *names)
     ENDINGS[ending](program)
     program.wait()
-    assert have_ended(supervisor.pid) or "killed" in ending
-    wait_until(lambda: have_ended(supervisor.pid))
+    assert has_ended(supervisor.pid) or "killed" in ending
+    wait_until(lambda: has_ended(supervisor.pid))
     assert not list(SHM.glob(f"shmlock.private-{program.pid}-*"))
     program, supervisor, _ = start_program(children, *names)
     queue = Queue(names[0])
@@ -374,7 +367,7 @@ def test_when_all_its_processes_are_killed_consumers_are_told_and_the_next_run_i
     program.stop()
     supervisor.kill()
     program.kill()
-    wait_until(lambda: have_ended(supervisor.pid, *(one.pid for one in producers)))
+    wait_until(lambda: has_ended(supervisor.pid, *(one.pid for one in producers)))
     queue, coord = handles or (Queue(names[0]), Coordinator(names[1]))
     if is_watched:
         assert shmlock.recover(names[0])  # whoever notices, the consumers are told
@@ -406,7 +399,7 @@ def test_the_parent_passes_a_stop_on_for_a_stopped_supervisor():
         supervisor.suspend()
         wait_for_waiters(queue.name)
         runner.coordinator.request_stop()
-        wait_until(lambda: have_ended(*pids(runner)))
+        wait_until(lambda: has_ended(*pids(runner)))
         supervisor.resume()
 
 
@@ -449,7 +442,7 @@ def test_a_kill_anywhere_never_makes_missing_data_look_whole(monkeypatch, party,
 def test_a_producer_stopped_anywhere_keeps_no_stop_from_the_consumers(monkeypatch):
     for runner, was_halted in halted_runners(monkeypatch, "producer", signal.SIGSTOP, StopIteration):
         pid = wait_until(lambda: pids(runner)[0])  # noqa: B023
-        wait_until(lambda: was_halted.is_set() or have_ended(pid))  # noqa: B023
+        wait_until(lambda: was_halted.is_set() or has_ended(pid))  # noqa: B023
         runner.coordinator.request_stop(OSError())
         items, told = drain(runner.queue)
         assert told is OSError or (items, told) == ([0, 1], None)
