@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import traceback
 from pathlib import Path
 
 from building import step_names
@@ -30,8 +31,13 @@ def kill_self_after(seconds, clock):
 
 
 def accept_interrupts(actor):
+    def is_interruptible(frame):
+        """Not inside an earlier signal's handler, which may stand on any code."""
+        callers = (caller.f_code for caller, _ in traceback.walk_stack(frame))
+        return frame.f_code.co_filename.startswith(_INTERRUPTIBLE) and interrupt.__code__ not in callers
+
     def interrupt(number, frame):
-        if actor.exposed and actor.stage.phase == STORM and frame.f_code.co_filename.startswith(_INTERRUPTIBLE):
+        if actor.exposed and actor.stage.phase == STORM and is_interruptible(frame):
             actor.exposed = False
             raise KeyboardInterrupt
 
