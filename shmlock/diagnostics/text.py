@@ -5,7 +5,8 @@ def printable(text: str) -> str:
     """Users' text, with whatever a terminal would act on spelled out."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    # Not by a codec: once Ctrl-C has cut its import short, Python may never find it again.
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def duration(seconds: float) -> str:

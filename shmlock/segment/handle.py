@@ -50,10 +50,10 @@ def name_and_size(name: Any, size: Any) -> tuple[Name | None, Any]:
 
 def warn(message: str, *arguments: object) -> None:
     try:
-        import logging
-    except (ImportError, OSError):  # no descriptor left, or no right to read it after setuid
+        from logging import getLogger
+    except (ImportError, OSError):  # no descriptor left, no right to read it after setuid, or Ctrl-C in another thread
         return
-    logging.getLogger("shmlock").warning(message, *arguments)
+    getLogger("shmlock").warning(message, *arguments)
 
 
 def _leave_if_alone() -> None:

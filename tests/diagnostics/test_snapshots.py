@@ -231,6 +231,27 @@ def test_a_timeout_names_the_holder_and_keeps_its_command_as_text(children, name
     assert str(caught.value).isprintable()
 
 
+@pytest.mark.parametrize("module", ["encodings.unicode_escape", "logging", "shmlock.diagnostics.messages"])
+def test_a_timeout_and_a_recovery_need_no_module_that_ctrl_c_left_half_imported(children, name, module):
+    code = """
+        sys.modules[sys.argv[2]] = type(sys)(sys.argv[2])  # as a thread gets it that waited for the interrupted one
+        lock = shmlock.Lock(sys.argv[1])
+        try:
+            with lock.hold(timeout=0):
+                pass
+        except shmlock.LockTimeout:
+            print("timed out")
+        with lock:
+            print(lock.abandoned.pid)
+    """
+    holder = children.python("lock = shmlock.Lock(sys.argv[1]); lock.acquire(); print(); signal.pause()", name, "\n")
+    holder.read_line()
+    waiter = children.python(code, name, module)
+    assert waiter.read_line() == "timed out"
+    holder.kill()
+    assert waiter.read_line() == str(holder.pid)
+
+
 def test_text_for_people():
     assert printable("é 価\x1b[0m\n\x9b\u202e\udc80") == r"é 価\x1b[0m\n\x9b\u202e\udc80"
     spans = [duration(seconds) for seconds in (-1, 0.25, 2.5, 125, 7300, 90000)]
