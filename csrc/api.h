@@ -8,7 +8,8 @@ enum { NOTICE_HOLDER_DIED, NOTICE_TAKER_DIED, NOTICE_SET_ASIDE };
 enum {
     RULE_NESTS = 1,  /* its owner may enter again */
     RULE_OWNED = 2,  /* only its owner may release it */
-    RULE_SCOPED = 4  /* it is a group() block */
+    RULE_SCOPED = 4, /* it is a group() block */
+    RULE_FOR_JOB = 8 /* it is `run`'s, so an abandoned permit stays so until a job has been told */
 };
 
 int identity_check(const Identity *identity, uint64_t file_size);

@@ -107,6 +107,8 @@ static PyObject *permit_of(Handle *handle, const Claim *claim)
     PyObject *known = handle->permits;
     if (LIKELY(permit == index && known && index < PyList_GET_SIZE(known) && PyList_GET_ITEM(known, index) != Py_None))
         return Py_NewRef(PyList_GET_ITEM(known, index));
+    if (claim->rules & RULE_FOR_JOB)
+        seat_spoil_unseen_permit(claim->seat);
     return PyObject_CallMethod((PyObject *)handle, "_permit", "IN", index, PyBool_FromLong(permit & PERMIT_ABANDONED));
 }
 

@@ -66,6 +66,13 @@ static PyObject *hold_sponsored(Enterable *hold, PyObject *pid)
     return PyErr_Occurred() ? NULL : hold_new(&entry);
 }
 
+static PyObject *hold_for_job(Enterable *hold, PyObject *Py_UNUSED(unused))
+{
+    Entry entry = hold->entry;
+    entry.rules |= RULE_FOR_JOB;
+    return hold_new(&entry);
+}
+
 PyTypeObject HoldType = {
     TYPE("Hold"),
     .tp_doc = "A way into a lock, for `with`, `async with` or decorating. It can be reused, shared and pickled.",
@@ -79,6 +86,7 @@ PyTypeObject HoldType = {
         METHOD("__reduce__", hold_reduce, METH_NOARGS, NULL),
         METHOD("__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL),
         METHOD("_sponsored", hold_sponsored, METH_O, NULL),
+        METHOD("_for_job", hold_for_job, METH_NOARGS, NULL),
         METHOD("_share", share_new, METH_O, NULL),
         {NULL}},
     .tp_members = (PyMemberDef[]){

@@ -109,7 +109,6 @@ static PyObject *share_lend(Share *share, PyObject *Py_UNUSED(unused))
     Claim *claim = claim_of(share);
     if (!claim)
         return NULL;
-    seat_spoil_unseen_permit(claim->seat); /* until a job has started, and so been told */
     int result = share->is_lent ? -EALREADY : loan_begin_job(claim);
     if (!result) {
         share->is_lent = true;
@@ -129,7 +128,7 @@ static PyObject *share_hand_to(Share *share, PyObject *number)
     Claim *claim = PyErr_Occurred() ? NULL : claim_of(share);
     if (!claim)
         return NULL;
-    POKE(claim->seat->permit, PEEK(claim->seat->permit) & ~(uint32_t)PERMIT_SPOILED);
+    POKE(claim->seat->permit, PEEK(claim->seat->permit) & ~(uint32_t)PERMIT_SPOILED); /* the job has been told */
     loan_show_job(claim, share->pid = pid);
     Py_RETURN_NONE;
 }

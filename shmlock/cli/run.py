@@ -10,7 +10,7 @@ import time
 
 from ..errors import LockTimeout, MismatchError, SegmentError
 from ..locks.group_lock import GroupLock
-from ..locks.jobs import barging_if_nested, run_job
+from ..locks.jobs import for_job, run_job
 from ..locks.lock import Lock, RLock
 from ..locks.rwlock import RWLock
 from ..locks.semaphore import Semaphore
@@ -91,7 +91,7 @@ def _run(options: Options) -> int:
     except ValueError as error:
         raise SegmentError(errno.EINVAL, str(error)) from None
     relay = Relay()
-    hold, start = barging_if_nested(_hold(options)), time.monotonic()
+    hold, start = for_job(_hold(options)), time.monotonic()
     try:
         with hold as entered:
             if options.verbose:

@@ -22,20 +22,32 @@ if TYPE_CHECKING:
 _ABANDONED = "SHMLOCK_ABANDONED"
 _SLOT = "SHMLOCK_SLOT"
 _INSIDE = "SHMLOCK_INSIDE"
-# What Popen raises when it starts nothing. Anything else is a signal handler's.
-_REFUSALS = OSError, LookupError, AttributeError, TypeError, ValueError, OverflowError, subprocess.SubprocessError
+# What Popen raises when it starts nothing. Anything else may be a signal handler's, with the job started.
+_REFUSALS = (
+    OSError,
+    LookupError,
+    AttributeError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    Warning,
+    subprocess.SubprocessError,
+)
 
 
 class _Job(subprocess.Popen):  # type: ignore[type-arg]
     """Popen gives 0 for a child that was reaped elsewhere, as it is if SIGCHLD is ignored. This one notices."""
 
-    _status_is_lost = False
+    was_seen_to_exit = False
 
     def _try_wait(self, flags: int) -> tuple[int, int]:
         try:
+            # A look comes first, since Ctrl-C can drop what waitpid returns.
+            if not (ended := os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT | flags)):
+                return 0, 0
+            self.was_seen_to_exit = ended.si_code == os.CLD_EXITED
             return os.waitpid(self.pid, flags)
         except ChildProcessError:
-            self._status_is_lost = True
             return self.pid, 0
 
     def poll(self) -> int | None:
@@ -44,9 +56,6 @@ class _Job(subprocess.Popen):  # type: ignore[type-arg]
         except subprocess.TimeoutExpired:
             return None
 
-    def was_seen_to_exit(self) -> bool:
-        return self.returncode is not None and self.returncode >= 0 and not self._status_is_lost
-
 
 def _membership(hold: Hold[Any]) -> str | None:
     """A word for the group that this hold joins, if it is one that others can join too."""
@@ -54,9 +63,12 @@ def _membership(hold: Hold[Any]) -> str | None:
     return f"{hold._handle._attachment.file}:{group}" if group < lib.GROUP_PERMIT else None
 
 
-def barging_if_nested(hold: Hold[Any]) -> Hold[Any]:
-    """An outer job waits for this one, so queueing behind those who wait for the outer one would never end."""
-    return hold._sponsored(None) if _membership(hold) in os.environ.get(_INSIDE, "").split() else hold
+def for_job(hold: Hold[Any]) -> Hold[Any]:
+    """The hold to enter around `run_job`."""
+    # An outer job waits for this one, so queueing behind those who wait for the outer one would never end.
+    if _membership(hold) in os.environ.get(_INSIDE, "").split():
+        hold = hold._sponsored(None)
+    return hold._for_job()
 
 
 def check_slot_env(slot_env: str) -> None:
@@ -121,7 +133,7 @@ def run_job(
                     job.wait()
                     raise
         finally:
-            may_be_running = not job.was_seen_to_exit()  # what a killed job started may live on
+            may_be_running = not job.was_seen_to_exit  # what a killed job started may live on
     finally:
         share.take_back(may_be_running)
 
@@ -159,7 +171,7 @@ def run(
     dead holder, once whatever it started has ended too. `timeout` limits the job; the hold's own
     timeout limits the wait.
     """
-    hold = barging_if_nested(_checked_hold(hold, slot_env))
+    hold = for_job(_checked_hold(hold, slot_env))
     pipes = ["stdin"] * (input is not None) + ["stdout", "stderr"] * bool(capture_output)
     for stream in pipes:
         if options.get(stream) is not None:

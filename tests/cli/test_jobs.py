@@ -50,6 +50,17 @@ def test_a_failure_leaves_no_hold_and_no_descriptor(argv, options, error, marked
     assert shmlock.run(lock, ["true"]).returncode == 0
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_warning_that_stops_the_start_leaves_no_mark(children):
+    def call():  # in a child, since Popen itself leaks its pipes here
+        with pytest.raises(RuntimeWarning, match="buffering"):
+            shmlock.run(lock, ["true"], bufsize=1, capture_output=True)
+
+    lock = shmlock.Lock()
+    children.fork(call).result()
+    assert not lock.abandoned
+
+
 def test_a_lock_with_several_ways_in_is_refused():
     with pytest.raises(TypeError, match="read_lock"):
         shmlock.run(shmlock.RWLock(), ["true"])
@@ -317,6 +328,20 @@ def test_a_permit_stays_abandoned_until_a_job_has_been_told(options):
     assert [told(), told()] == [b"1\n", b""]
 
 
+def test_a_permit_stays_abandoned_after_ctrl_c_between_taking_it_and_starting_the_job():
+    def interrupt(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "run_job":
+            raise KeyboardInterrupt
+
+    permits = shmlock.Semaphore(1)
+    shmlock.run(permits, ["sh", "-c", "kill -9 $$"])
+    sys.setprofile(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        shmlock.run(permits, ["true"])
+    with permits.hold(timeout=PATIENCE) as permit:
+        assert permit.abandoned
+
+
 def test_telling_a_job_of_a_death_is_not_telling_the_caller(children):
     def die_inside():
         lock.acquire(0)
@@ -362,6 +387,19 @@ def test_a_dead_job_that_somebody_else_reaped_is_marked_after_an_exception():
     with pytest.raises(ZeroDivisionError):
         shmlock.run(lock, ["sh", "-c", "kill -9 $$"])
     assert lock.abandoned
+
+
+@pytest.mark.parametrize(("script", "marked"), [("exit 3", False), ("kill -9 $$", True)])
+def test_how_a_job_ended_is_known_though_ctrl_c_came_as_it_was_reaped(script, marked):
+    def interrupt(frame, event, function):
+        if event == "c_return" and function is os.waitpid:
+            raise KeyboardInterrupt
+
+    lock = shmlock.Lock()
+    sys.setprofile(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        shmlock.run(lock, ["sh", "-c", script])
+    assert bool(lock.abandoned) == marked
 
 
 def test_a_death_is_marked_though_the_wait_to_mark_it_was_interrupted(children, stepping, name):

@@ -249,3 +249,23 @@ def test_mode_and_gid(children, name):
     start_job(children, "--mode", "660", "--gid", NOBODY, name)
     status = path_of(name).stat()
     assert (status.st_mode & 0o777, status.st_gid) == (0o660, NOBODY)
+
+
+def test_a_permit_stays_abandoned_if_the_wrapper_is_ended_before_it_starts_the_job(children, name):
+    def wrap():
+        os.dup2(full, 2)
+        os.execv(RUN[0], [*RUN, "--verbose", "--slots", "1", name, "true"])
+
+    permits = shmlock.Semaphore(name, 1)
+    shmlock.run(permits, ["sh", "-c", "kill -9 $$"])
+    wait_until(permits.get_value)  # or the wrapper would stall sooner, logging that death
+    unread, full = os.pipe()
+    with open(unread, "rb"), open(full, "wb"):
+        os.write(full, bytes(fcntl.fcntl(full, fcntl.F_GETPIPE_SZ)))
+        wrapper = children.fork(wrap)
+        wait_until(lambda: [one.pid for one in shmlock.inspect(name).holders] == [wrapper.pid])
+        wait_until(lambda: psutil.Process(wrapper.pid).status() == psutil.STATUS_SLEEPING)
+        os.kill(wrapper.pid, signal.SIGTERM)
+        assert wrapper.wait() == -signal.SIGTERM
+    with permits as permit:
+        assert permit.abandoned
