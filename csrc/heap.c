@@ -13,6 +13,8 @@
  * it was given back, and there is plenty, this much is kept until a patrol finds that the stream has ended. */
 #define STREAM_GAP (100 * MILLISECOND)
 #define WARM_IN_STREAM (UINT64_C(48) << 20)
+/* A pool's tasks leave this much more for its replies, or no worker could finish and take one. */
+#define REPLY_ROOM (UINT64_C(512) << 10)
 #define FIRST_RECORD 64
 #define LARGEST_EXTENT (UINT64_C(1) << 44)
 
@@ -83,6 +85,7 @@ static void sweep(Segment *segment, int fd)
 static int make_room(Segment *segment, uint64_t size)
 {
     int fd = segment_descriptor(segment);
+    size += segment->identity.kind == KIND_POOL ? REPLY_ROOM : 0;
     if (fd < 0 || !heap_check_room(fd, size))
         return LESSER(fd, 0);
     cool(segment, 0);

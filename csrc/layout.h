@@ -196,7 +196,8 @@ typedef struct {
     uint64_t warm_bytes;
     uint64_t warm[CHUNK_CLASSES], cold[CHUNK_CLASSES]; /* free, with and without their memory */
     uint64_t cooled_at, warm_until; /* hints, and not logged: see heap.c */
-    uint64_t unused[2];
+    uint64_t dropped;               /* staged records that were freed unpublished */
+    uint64_t unused;
 } Store;
 
 typedef struct {

@@ -334,6 +334,7 @@ static int settle(Segment *segment, Seat *seat)
         const Record *record = record_at(segment, offset);
         if (errand == ERRAND_STAGING) {
             unstage(segment, seat, record->next, 1, record->size);
+            BUMP(store_of(segment)->dropped, 1);
             heap_free(segment, offset);
         } else if (errand == ERRAND_PINNING) {
             SET(seat->record, 0);

@@ -8,7 +8,7 @@ import textwrap
 
 import psutil
 import pytest
-from harness import ROOT, SHM, has_ended, unshare, wait_until
+from harness import ROOT, SHM, has_ended, wait_until
 
 SCRIPT = """
     import multiprocessing, os, signal, sys, time, shmlock
@@ -144,21 +144,6 @@ def test_interrupts_at_any_moment_lose_and_repeat_no_task(children):
         print(len(runs) - len(set(runs)), set(runs) & {number for number, future in futures if future.cancelled()})
     """)
     assert [program.read_line(), program.read_line()] == ["True", "0 set()"]
-
-
-def test_a_small_dev_shm_slows_tasks_and_fails_only_what_can_never_fit(children):
-    mount = ["sh", "-c", 'mount -t tmpfs -o size=24m tmpfs /dev/shm && exec "$@"', "sh"]
-    program = children.python(
-        """
-        with shmlock.WorkerPool(3) as pool:
-            print(type(pool.submit(len, bytes(30 << 20)).exception()).__name__)
-            print(len(pool.submit(bytes, 30 << 20).result()))
-            print(set(pool.map(len, [bytes(7 << 20)] * 8)), set(map(len, pool.map(bytes, [7 << 20] * 8))))
-            print(set(map(len, pool.map(bytes, [bytes(7 << 20)] * 12))))
-        """,
-        prefix=[*unshare("--mount"), *mount],
-    )
-    assert [program.read_line() for _ in range(4)] == ["NoRoomError", "31457280", "{7340032} {7340032}", "{7340032}"]
 
 
 def test_a_program_that_ignores_sigchld(children):

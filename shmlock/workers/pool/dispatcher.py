@@ -17,7 +17,7 @@ from ...segment.files import attached_pids
 from ..errors import WorkerDied
 from ..processes import Child, wait_while
 from .board import PID, ROW_WORDS, Board, lay_out
-from .channels import NUDGE, PART, RAISED, REPLY_END, RETURNED
+from .channels import CONTINUED, NUDGE, PART, RAISED, REPLY_END, RETURNED
 from .sender import Sender
 from .spawning import start_child
 from .supervisor import supervise
@@ -49,7 +49,7 @@ class Dispatcher:
         self._replies._never_spins = True  # the thread that the last reply woke needs the GIL
         self._closing = False
         self._cause: BaseException | None = None
-        self._parts: dict[int, bytearray] = {}  # of results that are still arriving
+        self._parts: dict[int, bytearray] = {}  # of replies that are still arriving
         self._ended = threading.Event()
         lay_out(self._tasks, workers)
         try:
@@ -158,14 +158,19 @@ class Dispatcher:
         ticket, kind = REPLY_END.unpack_from(reply, -REPLY_END.size)
         if (task := self._sender.in_flight.get(ticket)) is None:
             return
-        if kind == PART or (kind == RETURNED and ticket in self._parts):
-            self._parts.setdefault(ticket, bytearray()).extend(memoryview(reply)[: -REPLY_END.size])
-            if kind == PART:
-                return
-        pickled = self._parts.pop(ticket, reply)
+        whole: bytes | bytearray = reply
+        if kind & CONTINUED:
+            kind -= CONTINUED
+            whole = self._parts[ticket]
+            del whole[-REPLY_END.size :]
+            whole += reply
+        if kind == PART:
+            self._parts[ticket] = whole if isinstance(whole, bytearray) else bytearray(whole)
+            return
+        self._parts.pop(ticket, None)
         if kind == RETURNED:
             try:
-                result = pickle.loads(pickled)
+                result = pickle.loads(whole)
             except Exception as error:
                 task._fail(error)
             else:
@@ -181,7 +186,7 @@ class Dispatcher:
             task._mark_running()
             self._sender.backlog.append(task)
         else:
-            task._fail(unpack(reply[: -REPLY_END.size]))
+            task._fail(unpack(bytes(whole[: -REPLY_END.size])))
         self._sender.land(ticket)
 
     def _wind_up(self) -> None:

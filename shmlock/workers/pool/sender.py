@@ -93,10 +93,10 @@ class Sender:
 
     def _put_or_fail(self, task: Task) -> bool:
         """False while the pool's own messages may be what has filled /dev/shm."""
-        if self._tasks.takes_up_room() or self._replies.takes_up_room():
+        if self._tasks.takes_up_room():
             return False
         try:
-            self._tasks.put(self._unsent)
+            return self._replies.put_beside(lambda: self._tasks.put(self._unsent))
         except NoRoomError as error:
             task._fail(error)
             self.land(ticket_of(self._unsent))

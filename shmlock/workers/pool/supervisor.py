@@ -108,10 +108,14 @@ class _Supervisor:
             if self._board.claim(ticket, GIVEN_UP):
                 self._fail(ticket, WorkerDied(*self._last_death, "while it fetched a task, like two before it"))
             elif self._board.state(ticket) == CANCELLED:
-                self._terms.replies.put(REPLY_END.pack(ticket, SKIPPED))
+                self._reply(REPLY_END.pack(ticket, SKIPPED))
 
     def _fail(self, ticket: int, error: BaseException) -> None:
-        self._terms.replies.put(pack(error) + REPLY_END.pack(ticket, RAISED))
+        self._reply(pack(error) + REPLY_END.pack(ticket, RAISED))
+
+    def _reply(self, reply: bytes) -> None:
+        """Once the pool must stop, nobody may be reading, and the parent fails what is left."""
+        self._terms.replies.put_small(reply, is_futile=self._must_stop)
 
 
 def supervise(terms: Terms) -> None:

@@ -15,6 +15,7 @@ from ...data.queue import ShutDown
 from ...errors import NoRoomError
 from .board import CANCELLED, DEADLINE, FIRST_WORKER, READY, ROW_WORDS, TASK, Board
 from .channels import (
+    CONTINUED,
     LARGEST_PART,
     NUDGE,
     PART,
@@ -23,6 +24,7 @@ from .channels import (
     REPLY_END,
     RETURNED,
     SKIPPED,
+    SMALL_PART,
     TASK_END,
     Channel,
     Tasks,
@@ -31,7 +33,6 @@ from .channels import (
 _T = TypeVar("_T")
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
-_ROOM_NAP = 0.005
 
 
 class Terms(NamedTuple):
@@ -66,17 +67,17 @@ class _Worker:
         board.words[self._row + TASK] = ticket
         claimed = board.claim(ticket, self._mark)
         if not claimed and board.state(ticket) == CANCELLED:
-            self._replies.put(REPLY_END.pack(ticket, SKIPPED))
+            self._replies.put_small(REPLY_END.pack(ticket, SKIPPED))
         errand.finish()
         if claimed:
             if len(task) > self._large:
-                self._replies.put(NUDGE)
+                self._replies.put_small(NUDGE)
             try:
-                self._return(self._run(task), ticket)
+                self._reply(self._run(task), ticket, RETURNED)
             except BaseException as error:
                 if os.getpid() != self._pid:  # a fork that the task made must not answer for it
                     raise
-                self._reply(self._timed(pack, error) + REPLY_END.pack(ticket, RAISED))
+                self._reply(self._timed(pack, error), ticket, RAISED)
         board.words[self._row + TASK] = 0
         return claimed
 
@@ -102,25 +103,26 @@ class _Worker:
                 signal.pause()
             self._time_left = max(deadline - time.monotonic_ns(), 1)
 
-    def _return(self, result: bytes, ticket: int) -> None:
+    def _reply(self, body: bytes, ticket: int, kind: int) -> None:
+        """In parts, and in small ones once /dev/shm has had no room for a large one."""
         if os.getpid() != self._pid:
             raise SystemExit
-        start = 0
-        while len(result) - start > LARGEST_PART:
-            self._reply(b"".join((memoryview(result)[start : start + LARGEST_PART], REPLY_END.pack(ticket, PART))))
-            start += LARGEST_PART
-        self._reply(result[start:] + REPLY_END.pack(ticket, RETURNED))
-
-    def _reply(self, reply: bytes) -> None:
-        is_last_try = False
+        start, size = 0, LARGEST_PART
         while True:
-            try:
-                return self._replies._put_paced(reply, PAUSE_AT, None)
-            except NoRoomError:
-                if is_last_try:
-                    raise
-            time.sleep(_ROOM_NAP)  # other replies give their room back as the parent reads them
-            is_last_try = not self._replies.takes_up_room()
+            is_last = len(body) - start <= size
+            end = REPLY_END.pack(ticket, (kind if is_last else PART) | (CONTINUED if start else 0))
+            part = body[start:] + end if is_last else b"".join((memoryview(body)[start : start + size], end))
+            if size == SMALL_PART:
+                self._replies.put_small(part, PAUSE_AT)
+            else:
+                try:
+                    self._replies._put_paced(part, PAUSE_AT, None)
+                except NoRoomError:
+                    size = SMALL_PART
+                    continue
+            if is_last:
+                return
+            start += size
 
 
 def work(terms: Terms, index: int) -> None:

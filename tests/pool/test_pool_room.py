@@ -1,0 +1,105 @@
+"""A pool in a small /dev/shm: its own messages slow each other down, and never fail each other."""
+
+import pytest
+from harness import unshare
+
+import shmlock
+from shmlock.workers.pool.channels import NUDGE, Channel
+
+
+@pytest.fixture
+def in_small_shm(children):
+    def run(size, code):
+        mount = ["sh", "-c", f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"', "sh"]
+        program = children.python(code, prefix=[*unshare("--mount"), *mount])
+        lines = list(iter(program.read_line, ""))
+        assert program.wait() == 0
+        return lines
+
+    return run
+
+
+def test_a_small_dev_shm_slows_tasks_and_fails_only_what_can_never_fit(in_small_shm):
+    code = """
+        with shmlock.WorkerPool(3) as pool:
+            print(type(pool.submit(len, bytes(30 << 20)).exception()).__name__)
+            print(len(pool.submit(bytes, 30 << 20).result()))
+            print(set(pool.map(len, [bytes(7 << 20)] * 8)), set(map(len, pool.map(bytes, [7 << 20] * 8))))
+            print(set(map(len, pool.map(bytes, [bytes(7 << 20)] * 12))))
+    """
+    assert in_small_shm("24m", code) == ["NoRoomError", "31457280", "{7340032} {7340032}", "{7340032}"]
+
+
+@pytest.mark.parametrize("task_size", [10_000, 40_000, 300_000])
+@pytest.mark.parametrize("how", ["returns", "raises"])
+def test_waiting_tasks_leave_room_for_any_reply(in_small_shm, task_size, how):
+    code = f"""
+        def answer():
+            go.wait()
+            if {how == "raises"}:
+                raise KeyError(body)
+            return body
+
+        go, body = shmlock.Event(), os.urandom(3 << 20)
+        with shmlock.WorkerPool(1) as pool:
+            first = pool.submit(answer)
+            rest = [pool.submit(len, bytes({task_size})) for _ in range((8 << 20) // {task_size})]
+            go.set()
+            print((first.exception().args[0] if first.exception() else first.result()) == body)
+            print({{task.result() for task in rest}})
+    """
+    assert in_small_shm("10m", code) == ["True", f"{{{task_size}}}"]
+
+
+def test_a_worker_that_dies_while_replies_fill_dev_shm_costs_only_its_task(in_small_shm):
+    code = """
+        import contextlib, psutil
+        from shmlock.workers.pool.channels import DEATHS, NUDGE
+
+        def when_told(event, function, *args):
+            event.wait()
+            return function(*args)
+
+        def fill_up_and_read_nothing(task):
+            with contextlib.suppress(shmlock.NoRoomError):
+                while True:
+                    pool._dispatcher._replies.put(NUDGE)
+            die.set()
+            supervisor = psutil.Process(pool._dispatcher._supervisor.pid)
+            while not pool._dispatcher._tasks._load(DEATHS) or supervisor.status() == psutil.STATUS_RUNNING:
+                time.sleep(0.001)  # until its report of that death has found no room
+
+        go, die = shmlock.Event(), shmlock.Event()
+        with shmlock.WorkerPool(2) as pool:
+            dying = pool.submit(when_told, die, os._exit, 3)
+            pool.submit(when_told, go, int).add_done_callback(fill_up_and_read_nothing)
+            go.set()
+            print(repr(type(dying.exception())), pool.submit(int, 4).result())
+    """
+    assert in_small_shm("6m", code) == [f"{shmlock.WorkerDied!r} 4"]
+
+
+def test_no_room_is_final_only_if_no_reply_took_any_meanwhile():
+    def fail_after(step):
+        def put():
+            step()
+            raise shmlock.NoRoomError(28, "No room")
+
+        return put
+
+    def come_and_go():
+        replies.put(NUDGE)
+        replies.get()
+
+    def stage_and_give_up():
+        with replies._errand() as errand:
+            errand.stage(bytes(1 << 20), False)
+
+    replies = Channel()
+    assert replies.put_beside(lambda: None)
+    assert not replies.put_beside(fail_after(come_and_go))
+    assert not replies.put_beside(fail_after(stage_and_give_up))
+    assert not replies.put_beside(fail_after(lambda: replies.put(NUDGE)))
+    assert not replies.put_beside(fail_after(replies.get))
+    with pytest.raises(shmlock.NoRoomError):
+        replies.put_beside(fail_after(lambda: None))
