@@ -82,14 +82,23 @@ static void sweep(Segment *segment, int fd)
     heap_punch(fd, DATA_START + store->extent, LARGEST_EXTENT);
 }
 
+int heap_give_back(Segment *segment)
+{
+    int fd = segment_descriptor(segment);
+    if (fd < 0)
+        return fd;
+    cool(segment, 0);
+    sweep(segment, fd);
+    return 0;
+}
+
 static int make_room(Segment *segment, uint64_t size)
 {
     int fd = segment_descriptor(segment);
     size += segment->identity.kind == KIND_POOL ? REPLY_ROOM : 0;
     if (fd < 0 || !heap_check_room(fd, size))
         return LESSER(fd, 0);
-    cool(segment, 0);
-    sweep(segment, fd);
+    heap_give_back(segment);
     return heap_check_room(fd, size);
 }
 

@@ -23,6 +23,8 @@ static inline Record *record_at(Segment *segment, uint64_t offset)
 int heap_allocate(Segment *segment, uint64_t size, Placement placement, uint64_t *offset);
 /* May commit, since memory cannot be given back and then undone: it is the last step of a change. */
 void heap_free(Segment *segment, uint64_t offset);
+/* Under the guard, and it commits. Gives back all the free memory that was kept. */
+int heap_give_back(Segment *segment);
 /* Not under the guard. Gives back what was kept for a stream of large items, if that is over by `now`. */
 void heap_end_stream(Segment *segment, uint64_t now);
 

@@ -436,6 +436,13 @@ static int discard(Segment *segment, bool failed)
 
 int store_discard(Segment *segment, bool failed) { return GUARDED(discard(segment, failed)); }
 
+int store_discard_first_failed(Segment *segment)
+{
+    return GUARDED(store_of(segment)->failed_count ? (release(segment, unlink_first_failed(segment)), 0) : 0);
+}
+
+int store_give_back(Segment *segment) { return GUARDED(heap_give_back(segment)); }
+
 /* For the sole user: a shutdown does not outlast its run. */
 void store_reopen(Segment *segment)
 {

@@ -35,6 +35,8 @@ int store_task_done(Segment *segment, Seat *seat);
 int store_shut_down(Segment *segment, bool discard);
 /* Frees some of the queued items, or of those set aside. 1 if there are more. */
 int store_discard(Segment *segment, bool failed);
+int store_discard_first_failed(Segment *segment);
+int store_give_back(Segment *segment);
 void store_reopen(Segment *segment);
 int store_read_word(Segment *segment, const uint64_t *word, uint64_t *value);
 bool store_has_item(Waiter *waiter);

@@ -327,6 +327,19 @@ static PyObject *records_discard(Handle *self, PyObject *failed)
     return more < 0 ? NULL : PyBool_FromLong(more);
 }
 
+static PyObject *change_store(Handle *self, int (*change)(Segment *))
+{
+    Attachment *attachment = handle_attachment(self);
+    return !attachment || UNTIL_GUARDED(self, attachment, NEVER, change(&attachment->segment)) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *records_discard_first_failed(Handle *self, PyObject *Py_UNUSED(unused))
+{
+    return change_store(self, store_discard_first_failed);
+}
+
+static PyObject *records_give_back(Handle *self, PyObject *Py_UNUSED(unused)) { return change_store(self, store_give_back); }
+
 static int read_batch(Handle *self, Attachment *attachment, uint64_t *after, Py_ssize_t most, PyObject *items)
 {
     Payload payloads[SCAN_BATCH];
@@ -392,6 +405,8 @@ PyTypeObject RecordsType = {
         METHOD("_put_paced", records_put_paced, METH_VARARGS, NULL),
         METHOD("_shut_down", records_shut_down, METH_O, NULL),
         METHOD("_discard", records_discard, METH_O, NULL),
+        METHOD("_discard_first_failed", records_discard_first_failed, METH_NOARGS, NULL),
+        METHOD("_give_back_memory", records_give_back, METH_NOARGS, NULL),
         {NULL}},
 };
 

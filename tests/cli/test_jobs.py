@@ -392,7 +392,7 @@ def test_a_dead_job_that_somebody_else_reaped_is_marked_after_an_exception():
 @pytest.mark.parametrize(("script", "marked"), [("exit 3", False), ("kill -9 $$", True)])
 def test_how_a_job_ended_is_known_though_ctrl_c_came_as_it_was_reaped(script, marked):
     def interrupt(frame, event, function):
-        if event == "c_return" and function is os.waitpid:
+        if event == "c_return" and function is os.waitpid and frame.f_code.co_name == "_try_wait":
             raise KeyboardInterrupt
 
     lock = shmlock.Lock()

@@ -51,32 +51,65 @@ def test_waiting_tasks_leave_room_for_any_reply(in_small_shm, task_size, how):
     assert in_small_shm("10m", code) == ["True", f"{{{task_size}}}"]
 
 
-def test_a_worker_that_dies_while_replies_fill_dev_shm_costs_only_its_task(in_small_shm):
+def test_the_memory_kept_for_results_does_not_fail_a_task(in_small_shm):
     code = """
+        with shmlock.WorkerPool(1) as pool:
+            pool.submit(bytes, 2_000_000).result()
+            print(pool.submit(len, bytes(10 << 20)).result())
+    """
+    assert in_small_shm("16m", code) == [str(10 << 20)]
+
+
+def test_a_task_that_killed_its_fetchers_gives_its_room_back(in_small_shm):
+    code = """
+        from shmlock.workers.pool.board import FIRST_WORKER, Board
+
+        def claim(board, ticket, state, claim=Board.claim):
+            if state >= FIRST_WORKER and ticket == board.first_tickets()[0]:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return claim(board, ticket, state)
+
+        Board.claim = claim
+        with shmlock.WorkerPool(1) as pool:
+            first, second = (pool.submit(len, bytes(8 << 20)) for _ in range(2))
+            print(type(first.exception()).__name__, second.result())
+    """
+    assert in_small_shm("16m", code) == [f"WorkerDied {8 << 20}"]
+
+
+@pytest.mark.parametrize("how", ["os.kill(worker, signal.SIGKILL)", "dispatcher.kill()"])
+def test_a_death_is_reported_though_replies_have_filled_dev_shm(in_small_shm, how):
+    code = f"""
         import contextlib, psutil
         from shmlock.workers.pool.channels import DEATHS, NUDGE
 
-        def when_told(event, function, *args):
-            event.wait()
-            return function(*args)
+        def stay():
+            pids.put(os.getpid())
+            signal.pause()
+
+        def wait_for_go():
+            go.wait()
 
         def fill_up_and_read_nothing(task):
+            dispatcher, worker = pool._dispatcher, pids.get()
             with contextlib.suppress(shmlock.NoRoomError):
                 while True:
-                    pool._dispatcher._replies.put(NUDGE)
-            die.set()
-            supervisor = psutil.Process(pool._dispatcher._supervisor.pid)
-            while not pool._dispatcher._tasks._load(DEATHS) or supervisor.status() == psutil.STATUS_RUNNING:
-                time.sleep(0.001)  # until its report of that death has found no room
+                    dispatcher._replies.put(NUDGE)
+            {how}
+            supervisor = psutil.Process(dispatcher._supervisor.pid)
+            while not dispatcher._tasks._load(DEATHS) or supervisor.status() == psutil.STATUS_RUNNING:
+                time.sleep(0.001)  # until the report of that death has found no room
+            while not dispatcher._closing and len(supervisor.children()) < 2:
+                time.sleep(0.001)  # and the supervisor has gone on to replace the worker
 
-        go, die = shmlock.Event(), shmlock.Event()
+        go, pids = shmlock.Event(), shmlock.Queue()
         with shmlock.WorkerPool(2) as pool:
-            dying = pool.submit(when_told, die, os._exit, 3)
-            pool.submit(when_told, go, int).add_done_callback(fill_up_and_read_nothing)
+            dying = pool.submit(stay)
+            pool.submit(wait_for_go).add_done_callback(fill_up_and_read_nothing)
             go.set()
-            print(repr(type(dying.exception())), pool.submit(int, 4).result())
+            print(type(dying.exception()).__name__)
     """
-    assert in_small_shm("6m", code) == [f"{shmlock.WorkerDied!r} 4"]
+    assert in_small_shm("6m", code) == ["WorkerDied"]
 
 
 def test_no_room_is_final_only_if_no_reply_took_any_meanwhile():

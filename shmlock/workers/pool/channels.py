@@ -29,10 +29,11 @@ SMALL_PART = 64 * 2**10  # fits in the room that tasks leave: REPLY_ROOM in heap
 QUEUED_BYTES = offset_of("store", "bytes")
 MAX_WORKERS, DEATHS, TIMEOUTS = (offset_of("words", index) for index in POOL_WORDS)
 _CLOSED, _SET_ASIDE = offset_of("store", "closed"), offset_of("store", "failed_count")
-# In the order that a message passes them, so that one is not missed as it moves on.
+# In the order that a reply passes them, so that one is not missed as it moves on.
 _RECORDS = tuple(offset_of("store", field) for field in ("staged", "count", "taken"))
+_UNFINISHED = offset_of("store", "unfinished")
 # Nobody calls task_done for a reply, so each that was ever given room ends up counted in one of these.
-_HISTORY = tuple(offset_of("store", field) for field in ("unfinished", "dropped"))
+_HISTORY = _UNFINISHED, offset_of("store", "dropped")
 _ROOM_NAP = 0.005
 
 
@@ -58,9 +59,9 @@ class Channel(Queue):
             return False
         return True
 
-    def put_small(self, reply: bytes, pause_at: int = NO_PAUSE, is_futile: Callable[[], bool] = lambda: False) -> None:
+    def put_small(self, reply: bytes, pause_at: int = NO_PAUSE) -> None:
         """Outwaits other replies. A large one that failed would take its own `dropped` for theirs."""
-        while not self.put_beside(lambda: self._put_paced(reply, pause_at, None)) and not is_futile():
+        while not self.put_beside(lambda: self._put_paced(reply, pause_at, None)):
             time.sleep(_ROOM_NAP)
 
     def is_shut_down(self) -> bool:
@@ -74,6 +75,10 @@ class Tasks(Channel):
     """The segment that inspection shows as the pool. It also holds the Board, and what broke the pool."""
 
     _KIND = lib.KIND_POOL
+
+    def takes_up_room(self) -> bool:
+        """For the sender, so none is staged. A task may be delivered again, but only once be set aside."""
+        return bool(self._load_committed(_UNFINISHED) or self.count_set_aside())
 
     def is_discarding(self) -> bool:
         return bool(self._load(_CLOSED) == lib.STORE_DISCARDING)

@@ -96,8 +96,12 @@ class Sender:
         if self._tasks.takes_up_room():
             return False
         try:
-            return self._replies.put_beside(lambda: self._tasks.put(self._unsent))
+            return self._replies.put_beside(self._put_in_all_the_room)
         except NoRoomError as error:
             task._fail(error)
             self.land(ticket_of(self._unsent))
         return True
+
+    def _put_in_all_the_room(self) -> None:
+        self._replies._give_back_memory()
+        self._tasks.put(self._unsent)

@@ -6,12 +6,15 @@ parent for long enough to end the workers and remove the segments.
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import time
+from collections import deque
 
 from ...data.failures import has_kept_error, keep_first_error, pack
+from ...errors import NoRoomError
 from ..errors import TaskTimeout, WorkerDied
-from ..processes import Child, outlast_dying_parent, parent_has_ended, wait_for_any
+from ..processes import Child, outlast_dying_parent, parent_has_ended, wait_for_any, wait_while
 from .board import CANCELLED, DEADLINE, EXPIRED, FIRST_WORKER, GIVEN_UP, PID, READY, ROW_WORDS, TASK, Board
 from .channels import DEATHS, RAISED, REPLY_END, SKIPPED, TIMEOUTS, ticket_of
 from .spawning import start_child
@@ -19,6 +22,7 @@ from .worker import STOP_SIGNALS, Terms, work
 
 _TICK = 0.05  # how late a kill_workers(), the parent's end or a shorter timeout may be noticed
 _MOST_FAILED_STARTS = 3  # in a row; one may be a stray kill
+_LAST_PATIENCE = 5.0  # for room for the last replies; nobody may be reading any more
 
 
 class _Supervisor:
@@ -30,7 +34,7 @@ class _Supervisor:
         self._vacancies = list(range(self._board.workers))
         self._failed_starts = [0] * self._board.workers
         self._last_death: tuple[int, int | None] = (0, None)
-        self._set_aside = 0
+        self._unsent: deque[bytes] = deque()
 
     def run(self) -> None:
         try:
@@ -39,6 +43,7 @@ class _Supervisor:
                 for worker in wait_for_any(self._workers, self._enforce_deadlines()):
                     self._bury(worker)
                 self._give_up_on_set_aside()
+                self._send_replies()
         except Exception as error:
             keep_first_error(self._tasks, error)
         finally:
@@ -47,6 +52,8 @@ class _Supervisor:
             for worker in list(self._workers):
                 worker.wait()
                 self._bury(worker)
+            with contextlib.suppress(NoRoomError):
+                wait_while(lambda: not self._send_replies() and not parent_has_ended(), _LAST_PATIENCE)
             self._board.close()
             self._terms.replies.shutdown()
 
@@ -101,21 +108,24 @@ class _Supervisor:
 
     def _give_up_on_set_aside(self) -> None:
         """A task that three workers died fetching is probably what killed them."""
-        if self._tasks.count_set_aside() == self._set_aside:
+        if not self._tasks.count_set_aside():
             return
-        for ticket in map(ticket_of, self._tasks.failed()[self._set_aside :]):
-            self._set_aside += 1
+        for ticket in map(ticket_of, self._tasks.failed()):
+            self._tasks._discard_first_failed()
             if self._board.claim(ticket, GIVEN_UP):
                 self._fail(ticket, WorkerDied(*self._last_death, "while it fetched a task, like two before it"))
             elif self._board.state(ticket) == CANCELLED:
-                self._reply(REPLY_END.pack(ticket, SKIPPED))
+                self._unsent.append(REPLY_END.pack(ticket, SKIPPED))
 
     def _fail(self, ticket: int, error: BaseException) -> None:
-        self._reply(pack(error) + REPLY_END.pack(ticket, RAISED))
+        self._unsent.append(pack(error) + REPLY_END.pack(ticket, RAISED))
 
-    def _reply(self, reply: bytes) -> None:
-        """Once the pool must stop, nobody may be reading, and the parent fails what is left."""
-        self._terms.replies.put_small(reply, is_futile=self._must_stop)
+    def _send_replies(self) -> bool:
+        """False if some must wait for room, which the deadlines cannot."""
+        replies, unsent = self._terms.replies, self._unsent
+        while unsent and replies.put_beside(lambda: replies.put(unsent[0])):
+            unsent.popleft()
+        return not unsent
 
 
 def supervise(terms: Terms) -> None:
