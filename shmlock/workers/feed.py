@@ -131,7 +131,9 @@ class Feed(Announcing):
                 self._leave_will()
                 for index in range(len(self.rows)):
                     producers[fork_child(self._live_as_producer, index)] = index
-                os.setpgid(0, 0)  # to outlive a signal to the parent's whole group
+                # To outlive a signal to the parent's whole group. With only a group of its own, a producer's end
+                # would orphan a daemon's group anew, and the kernel answers that with SIGHUP if a member is stopped.
+                os.setsid()
                 self._swap(_SUPERVISED, 0, 1)
                 self._announce()
                 self._watch_over(producers)

@@ -380,6 +380,27 @@ def test_when_all_its_processes_are_killed_consumers_are_told_and_the_next_run_i
             assert drain(queue) == ([0, "a", "b"], None)
 
 
+def test_the_end_of_a_daemons_producer_hangs_up_on_nobody(children):
+    def daemon():
+        os.setpgid(0, os.getpgid(os.getppid()))  # a group's leader cannot start a session
+        os.setsid()
+        if not (helper := os.fork()):
+            os.kill(os.getpid(), signal.SIGSTOP)
+            os._exit(0)
+        os.waitpid(helper, os.WUNTRACED)
+        go = shmlock.Event()
+        runner = QueueRunner(Queue(), [giving(())], initializer=lambda index: go.wait()).start()
+        go.set()
+        runner.join()
+        os.kill(helper, signal.SIGCONT)
+        return os.waitpid(helper, 0)[1]
+
+    may_start = shmlock.Event()  # once this process has given it a group, as it does every child
+    child = children.fork(lambda: may_start.wait() and daemon())
+    may_start.set()
+    assert child.result() == 0
+
+
 def test_the_parent_stands_in_for_a_killed_supervisor():
     queue = Queue(1)
     runner = QueueRunner(queue, [int]).start(PATIENCE)
