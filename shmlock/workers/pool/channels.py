@@ -61,6 +61,10 @@ class Channel(Queue):
 
     def put_small(self, reply: bytes, pause_at: int = NO_PAUSE) -> None:
         """Outwaits other replies. A large one that failed would take its own `dropped` for theirs."""
+        try:
+            return self._put_paced(reply, pause_at, None)
+        except NoRoomError:
+            pass
         while not self.put_beside(lambda: self._put_paced(reply, pause_at, None)):
             time.sleep(_ROOM_NAP)
 
