@@ -71,6 +71,14 @@ def unshare(*flags):
     return command
 
 
+def after_mounting(command):
+    return [*unshare("--mount"), "sh", "-c", f'{command} && exec "$@"', "sh"]
+
+
+def with_shm(options):
+    return after_mounting(f"mount -t tmpfs -o {options} tmpfs /dev/shm")
+
+
 class Child:
     """A process that the test started, in a process group of its own."""
 

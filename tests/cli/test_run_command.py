@@ -173,6 +173,17 @@ def test_signals_are_passed_on(children, name):
     assert not path_of(name).exists()
 
 
+def test_the_job_ignores_the_same_signals_but_for_three(name):
+    def ignore():
+        for number in (signal.SIGHUP, *never):
+            signal.signal(number, signal.SIG_IGN)
+
+    never = signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD
+    ended = finish([*RUN, name, "grep", "SigIgn", "/proc/self/status"], preexec_fn=ignore)
+    mask = int(ended.stdout.split()[1], 16)
+    assert [number for number in (signal.SIGHUP, *never) if mask >> (number - 1) & 1] == [signal.SIGHUP]
+
+
 def default_signals():
     """Whatever ran the tests may have ignored these."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

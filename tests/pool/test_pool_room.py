@@ -1,7 +1,7 @@
 """A pool in a small /dev/shm: its own messages slow each other down, and never fail each other."""
 
 import pytest
-from harness import unshare
+from harness import with_shm
 
 import shmlock
 from shmlock.workers.pool.channels import NUDGE, Channel
@@ -10,8 +10,7 @@ from shmlock.workers.pool.channels import NUDGE, Channel
 @pytest.fixture
 def in_small_shm(children):
     def run(size, code):
-        mount = ["sh", "-c", f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"', "sh"]
-        program = children.python(code, prefix=[*unshare("--mount"), *mount])
+        program = children.python(code, prefix=with_shm(f"size={size}"))
         lines = list(iter(program.read_line, ""))
         assert program.wait() == 0
         return lines
@@ -110,6 +109,22 @@ def test_a_death_is_reported_though_replies_have_filled_dev_shm(in_small_shm, ho
             print(type(dying.exception()).__name__)
     """
     assert in_small_shm("6m", code) == ["WorkerDied"]
+
+
+@pytest.mark.parametrize(("has_replied", "error"), [(True, "NoRoomError"), (False, "BrokenPool")])
+def test_room_that_something_else_took_is_not_waited_for(in_small_shm, has_replied, error):
+    code = f"""
+        def fill_up():
+            with open("/dev/shm/filler", "wb") as filler:
+                filler.write(bytes(13 << 20))
+            return bytes(1 << 20)
+
+        with shmlock.WorkerPool(1) as pool:
+            if {has_replied}:  # which leaves room to send an error in
+                pool.submit(bytes, 10_000).result()
+            print(type(pool.submit(fill_up).exception()).__name__)
+    """
+    assert in_small_shm("16m", code) == [error]
 
 
 def test_no_room_is_final_only_if_no_reply_took_any_meanwhile():

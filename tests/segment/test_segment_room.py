@@ -8,7 +8,7 @@ import os
 import resource
 
 import pytest
-from harness import path_of, unshare
+from harness import after_mounting, path_of, with_shm
 from object_kinds import KINDS, LOCKS, each, each_kind, stay
 
 import shmlock
@@ -30,14 +30,6 @@ FILL_SHM = """
             while True:
                 file.write(bytes(4096))
 """
-
-
-def after_mounting(command):
-    return [*unshare("--mount"), "sh", "-c", f'{command} && exec "$@"', "sh"]
-
-
-def with_shm(options):
-    return after_mounting(f"mount -t tmpfs -o {options} tmpfs /dev/shm")
 
 
 async def enter_as_tasks(lock, count):

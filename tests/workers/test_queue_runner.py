@@ -13,7 +13,7 @@ import time
 import numpy
 import psutil
 import pytest
-from harness import PATIENCE, ROOT, SHM, has_ended, pause_for_ever, unshare, wait_for_waiters, wait_until
+from harness import PATIENCE, ROOT, SHM, has_ended, pause_for_ever, wait_for_waiters, wait_until, with_shm
 from line_signals import signal_at_line
 
 import shmlock
@@ -483,7 +483,7 @@ def test_a_full_dev_shm_is_an_error_and_not_the_end(children):
             except shmlock.NoRoomError:
                 print("told")
     """
-    prefix = [*unshare("-m"), "sh", "-c", 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"', "sh"]
+    prefix = with_shm("size=8m")
     program = children.python(code, prefix=prefix)
     assert [program.read_line(), program.read_line(), program.wait()] == ["told", "told", 0]
 
